@@ -1,0 +1,138 @@
+"""The runs behind the files in tests/fixtures, and the script that writes them.
+
+`python -m support.stored FOLDER`, run in tests/ against a release, writes that release's files. It
+uses public names only. A file is never written again once its release is out.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import halfstep
+from support import problem
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RULE = halfstep.Backoff(256, growth_interval=7, stall_after=3)
+BATCHES = [problem.batch(0), problem.batch(1, 2.0**30), problem.batch(2)]  # The second overflows.
+APPLIED = BATCHES[::2]
+X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
+GAINS = 300, 300, 1e-5  # Of three layers in a row, so that the second overflows.
+
+
+def torch_trainer():
+    import torch
+
+    from support.torch_runs import loss_fn, make_model
+
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), problem.LEARNING_RATE)
+    return halfstep.torch.Trainer(loss_fn, model, optimizer, rule=RULE)
+
+
+def jax_trainer():
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    from support.jax_runs import initial_params, loss_fn
+
+    def loss(params, batch, state, key):
+        return loss_fn(params, batch, state)
+
+    optimizer = optax.sgd(problem.LEARNING_RATE, 0.0)
+    extras = {"state": jnp.zeros(4), "key": jax.random.key(1)}
+    return halfstep.jax.Trainer(loss, initial_params(), optimizer, rule=RULE, **extras)
+
+
+def keras_model():
+    import keras
+
+    from support.keras_runs import make_model
+
+    model = make_model()
+    model.compile(keras.optimizers.SGD(problem.LEARNING_RATE), "mse")
+    return halfstep.keras.prepare(model, rule=RULE)
+
+
+def keras_block():
+    """A layer that makes its own sublayers, so that its config says nothing of their dtypes."""
+    import keras
+
+    @keras.saving.register_keras_serializable("stored")
+    class Block(keras.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            starts = (keras.initializers.Identity(gain) for gain in GAINS)
+            self.parts = [
+                keras.layers.Dense(4, None, False, start, name=f"part{i}", dtype="mixed_float16")
+                for i, start in enumerate(starts)
+            ]
+
+        def build(self, shape):
+            for part in self.parts:
+                part.build(shape)
+
+        def call(self, x):
+            for part in self.parts:
+                x = part(x)
+            return x
+
+    return Block(name="block", dtype="mixed_float16")
+
+
+def trained(trainer):
+    for data in BATCHES:
+        trainer.step(data)
+    return trainer
+
+
+def write_torch(folder):
+    import torch
+
+    from support.torch_runs import GradScaler
+
+    run = trained(GradScaler(RULE))
+    (folder / "grad_scaler_v1.pickle").write_bytes(pickle.dumps(run.scaler))
+    torch.save(trained(torch_trainer()), folder / "torch_trainer_v1.pickle")
+    torch.save(trained(torch_trainer()).state_dict(), folder / "torch_trainer_v1.pt")
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in GAINS))
+    for layer, gain in zip(model, GAINS, strict=True):
+        layer.weight.data = torch.eye(4) * gain
+    report = halfstep.diagnose(model, torch.tensor(X), lambda m, x: m(x).float().square().mean())
+    torch.save(halfstep.repair(model, report), folder / "repaired_module_v1.pickle")
+    values = halfstep.Adaptive(8), RULE, halfstep.Fixed(2), halfstep.SAM(0.1), run.status(), report
+    (folder / "values_v1.pickle").write_bytes(pickle.dumps(values))
+
+
+def write_jax(folder):
+    import jax
+    import orbax.checkpoint as ocp
+
+    trainer = trained(jax_trainer())
+    from_keras = trained(halfstep.jax.Trainer.from_keras(keras_model()))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "jax_trainer_v1", trainer.state_dict())
+        checkpointer.save(folder / "keras_trainer_v1", from_keras.state_dict())
+    (folder / "opt_state_v1.pickle").write_bytes(pickle.dumps(jax.device_get(trainer.opt_state)))
+
+
+def write_keras(folder):
+    import keras
+
+    model = keras_model()
+    for data in BATCHES:
+        model.train_on_batch(*data)
+    model.save_weights(folder / "prepared_v1.weights.h5")
+    (folder / "prepared_v1.pickle").write_bytes(pickle.dumps(model))
+
+    model = keras.Sequential([keras.Input((4,)), keras_block()])
+    model.compile("sgd", "mse")
+    halfstep.repair(model, halfstep.diagnose(model, (X, X))).save(folder / "repaired_v1.keras")
+
+
+if __name__ == "__main__":
+    for write in (write_torch, write_jax, write_keras):
+        write(Path(sys.argv[1]).absolute())
