@@ -5,23 +5,24 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from halfstep.diagnosis.analysis import Analysis, Progress
 from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.trace import Batch
 
 Model = TypeVar("Model")
 
 _MOST_BATCHES = 8
 
 
-def _front_end(model: Any) -> str | None:
+def _front_end(model: object) -> str | None:
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     # On the PyTorch backend a Keras model is a module too.
     return next((name for name in ("keras", "torch") if name in packages), None)
 
 
-def _batches(batch: Any) -> list[Any]:
+def _batches(batch: Batch) -> list[Batch]:
     classes = {cls.__name__ for cls in type(batch).__mro__}
     if "PyDataset" in classes:
         batches = [batch[i] for i in range(min(batch.num_batches or _MOST_BATCHES, _MOST_BATCHES))]
@@ -37,9 +38,9 @@ def _batches(batch: Any) -> list[Any]:
 
 
 def diagnose(
-    model: Any,
-    batch: Any,
-    loss_fn: Callable[..., Any] | None = None,
+    model: object,
+    batch: Batch,
+    loss_fn: Callable[..., object] | None = None,
     *,
     progress: Progress | None = None,
 ) -> Report:
@@ -94,5 +95,5 @@ def repair(model: Model, report: Report | str | os.PathLike[str]) -> Model:
             "`repair` takes a Keras model or a PyTorch module. In a JAX function, cast to float32 "
             f"at the line that the report names. Received: a {type(model).__name__}"
         )
-    importlib.import_module(f"halfstep.{front_end}._repair").repair(model, report)
+    importlib.import_module(f"halfstep.{front_end}._precision").apply(model, report.plan())
     return model

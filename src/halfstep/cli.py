@@ -9,7 +9,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import rich.progress
@@ -17,6 +17,9 @@ from rich.console import Console
 
 import halfstep
 from halfstep.diagnosis.summary import printable
+
+if TYPE_CHECKING:
+    import keras
 
 __all__ = ["main"]
 
@@ -80,7 +83,7 @@ def _check_paths(args: argparse.Namespace) -> None:
         raise _BadInput(f"--repair needs a name that ends in .keras, not {args.repair}")
 
 
-def _load_model(path: Path) -> Any:
+def _load_model(path: Path) -> "keras.Model":
     # Keras defaults to TensorFlow, whether or not that is the framework at hand.
     installed = [name for name in ("jax", "torch", "tensorflow") if importlib.util.find_spec(name)]
     os.environ.setdefault("KERAS_BACKEND", installed[0] if installed else "jax")
@@ -94,7 +97,7 @@ def _load_model(path: Path) -> Any:
         return keras.saving.load_model(path, safe_mode=True)
 
 
-def _load_batch(path: Path, model: Any) -> tuple[Any, ...]:
+def _load_batch(path: Path, model: "keras.Model") -> tuple[Any, ...]:
     import keras
 
     with _blaming(f"cannot read {path}"), np.load(path, allow_pickle=False) as archive:
@@ -110,7 +113,7 @@ def _load_batch(path: Path, model: Any) -> tuple[Any, ...]:
     return keras.tree.map_structure(native.get, names)
 
 
-def _array_names(path: Path, held: list[str], model: Any) -> tuple[Any, ...]:
+def _array_names(path: Path, held: list[str], model: "keras.Model") -> tuple[Any, ...]:
     """Which arrays make up the batch, laid out as the batch is."""
     import keras
 

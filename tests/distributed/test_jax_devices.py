@@ -282,10 +282,12 @@ class TestKeras:
                 model.metrics_variables,
             )
             state = tuple([v.value for v in group] for group in groups)
-            from halfstep.keras._backends import backend
-            from halfstep.keras._guard import Guard
+            from halfstep.keras import _backends
+            from halfstep.keras._engine import KerasEngine
 
-            step = backend.wrap_train_step(model, model.train_step, Guard(model, False))
+            fit, scaler = _backends.Fit(model, _backends.state), model.optimizer.scaler
+            guard = KerasEngine(fit, scaler, scaler.options).guard
+            step = fit.wrap_train_step(model.train_step, guard)
             data = wide()[0], np.ones((16, 128), "float32")
             return small_collectives(jax.jit(step).lower(state, data).compile().as_text())
 

@@ -167,7 +167,7 @@ def test_state_that_does_not_fit_is_refused_and_nothing_is_lost():
     with pytest.raises(ValueError, match="`opt_state` does not match"):
         trainer.load_state_dict(other.state_dict())
     with pytest.raises(ValueError, match="upgrade halfstep"):
-        trainer.load_state_dict({**trainer.state_dict(), "version": 2})
+        trainer.load_state_dict({**trainer.state_dict(), "version": 99})
     assert_same_bits(trainer.params, initial_params())
     with pytest.raises(ValueError, match="must return loss, state"):
         hj.Trainer(lambda p, b, state: 0.0, trainer.params, optax.sgd(1), state=1.0).step(batch())

@@ -137,7 +137,7 @@ def test_a_later_format_is_refused(tmp_path):
     path, model = tmp_path / "a.weights.h5", train(prepare(compiled()), 1)
     model.save_weights(path)
     with h5py.File(path, "r+") as file:
-        file["optimizer/halfstep_state/vars/version"][()] = 2
+        file["optimizer/halfstep_state/vars/version"][()] = 99
     with pytest.raises(ValueError, match="upgrade halfstep"):
         model.load_weights(path)
 

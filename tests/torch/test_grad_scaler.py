@@ -251,6 +251,6 @@ def test_format_1_opens_and_a_later_one_is_refused():
     scaler.load_state_dict(saved)
     assert scaler.state_dict() == saved
     assert (scaler.status().applied_steps, scaler.rule.stall_after) == (2, 3)
-    saved["halfstep"]["version"] = 2
+    saved["halfstep"]["version"] = 99
     with pytest.raises(ValueError, match="upgrade halfstep"):
         scaler.load_state_dict(saved)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,24 @@ from jax.experimental import sparse
 from halfstep.core import machine
 from halfstep.core.rules import Rule
 from halfstep.core.sam import LIFT
-from halfstep.core.state import FLOAT_FIELDS, Observation, State
+from halfstep.core.state import FLOAT_FIELDS, Observation, Scalar, State, Tensor
+from halfstep.step.engine import Logs
+
+PyTree: TypeAlias = Any
+Reduce: TypeAlias = Callable[[Sequence[Tensor]], list[jax.Array]]
 
 T = TypeVar("T")
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> bool:
     return isinstance(x, sparse.JAXSparse)
 
 
-def is_frozen(scale: Any) -> bool:
+def is_frozen(scale: Scalar) -> bool:
     """Whether `scale` would be baked into a function that is being compiled.
 
     Under `jit`, even an operation on constants gives a tracer. Under a bare `grad` it does not.
@@ -33,20 +37,20 @@ def is_frozen(scale: Any) -> bool:
     return not is_traced(scale) and is_traced(jax.lax.add(0.0, 0.0))
 
 
-def widen(x: Any) -> Any:
+def widen(x: Tensor) -> Tensor:
     """Cast to float32, unless `x` is at least that wide."""
     x = x if is_sparse(x) else jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def squares(tensors: Iterable[Any]) -> list[jax.Array]:
+def squares(tensors: Iterable[Tensor]) -> list[jax.Array]:
     """Each tensor's float32 sum of squares. Sums keep NaN; `jnp.max` drops it."""
     values = (widen(x.sum_duplicates(nse=x.nse).data if is_sparse(x) else x) for x in tensors)
     return [jnp.real(x * jnp.conj(x)).sum().astype(jnp.float32) for x in values]
 
 
 def observe(
-    gradients: Sequence[Any], loss: Any = None, axis_names: tuple[Hashable, ...] = ()
+    gradients: Sequence[Tensor], loss: Scalar = None, axis_names: tuple[Hashable, ...] = ()
 ) -> Observation:
     """Reduce gradients to an observation that is the same on every device.
 
@@ -58,12 +62,13 @@ def observe(
     axes = _varying_axes([*parts, finite]) | set(axis_names)
     if not axes:
         return Observation(jnp.sqrt(sum(parts, jnp.float32(0))), finite)
-    vote = machine.ballot(jnp, _share(parts, axes), finite)
-    return machine.tally(jax.lax.psum(vote, tuple(sorted(axes, key=str))))
+    own = machine.summand(jnp, _share(parts, axes), finite)
+    return machine.observation_from_sum(jax.lax.psum(own, tuple(sorted(axes, key=str))))
 
 
-def _varying_axes(values: Iterable[Any]) -> set[Hashable]:
-    return set().union(*(jax.typeof(x).mat.varying for x in values))
+def _varying_axes(values: Iterable[Tensor]) -> set[Hashable]:
+    types = map(jax.typeof, values)  # Older releases of JAX have `vma` in place of `mat`.
+    return set().union(*(t.mat.varying if hasattr(t, "mat") else t.vma for t in types))
 
 
 def _share(parts: Sequence[jax.Array], axes: set[Hashable]) -> jax.Array:
@@ -73,14 +78,14 @@ def _share(parts: Sequence[jax.Array], axes: set[Hashable]) -> jax.Array:
 
 
 def sum_over_shards(
-    reduce: Callable[[Any], list[jax.Array]], tensors: Sequence[Any], shardings: Sequence[Any]
+    reduce: Reduce, tensors: Sequence[Tensor], shardings: Sequence[jax.NamedSharding | None]
 ) -> jax.Array:
     """Add up what `reduce` makes of the tensors, with at most one collective, not one for each."""
     split = [s for s in shardings if s is not None and not s.is_fully_replicated]
     if not split:
         return sum(reduce(tensors), jnp.float32(0))
 
-    def add(*shards: Any) -> jax.Array:
+    def add(*shards: jax.Array) -> jax.Array:
         parts = reduce(shards)
         axes = _varying_axes(parts)
         return jax.lax.psum(_share(parts, axes), tuple(sorted(axes, key=str)))
@@ -89,7 +94,7 @@ def sum_over_shards(
     return jax.shard_map(add, mesh=split[0].mesh, in_specs=specs, out_specs=jax.P())(*tensors)
 
 
-def unscale(gradient: Any, scale: jax.Array) -> Any:
+def unscale(gradient: Tensor, scale: jax.Array) -> Tensor:
     return widen(gradient) * (1 / scale)
 
 
@@ -104,14 +109,30 @@ def advance(rule: Rule, state: State, observation: Observation) -> State:
     return as_arrays(machine.advance(jnp, rule, state, observation))
 
 
-def update_if(condition: Any, update: Callable[[T], T], keep: Callable[[T], T], operand: T) -> T:
+def update_if(condition: Scalar, update: Callable[[T], T], keep: Callable[[T], T], operand: T) -> T:
     """`lax.cond`, less the compilation that it costs on every call outside a trace."""
     if is_traced(condition):
         return jax.lax.cond(condition, update, keep, operand)
     return update(operand) if condition else keep(operand)
 
 
-def cast_like(tree: T, shapes: Any) -> T:
+def zeros_like_result(function: Callable[..., T], *args: PyTree) -> T:
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+
+
+def repeat(attempt: Callable[[T, Scalar], tuple[T, Scalar, Logs]], values: T) -> tuple[T, Logs]:
+    """`Engine.loop` as one `while_loop`, for an attempt that takes and returns all it changes."""
+
+    def body(loop: PyTree) -> PyTree:
+        count, (values, _, _) = loop
+        return count + 1, attempt(values, count)
+
+    start = values, True, zeros_like_result(attempt, values, jnp.int32(0))[2]
+    _, (values, _, logs) = jax.lax.while_loop(lambda loop: loop[1][1], body, (jnp.int32(0), start))
+    return values, logs
+
+
+def cast_like(tree: T, shapes: PyTree) -> T:
     """Give each leaf the dtype of its counterpart, as both branches of a `cond` must."""
     return jax.tree.map(
         lambda x, like: x if jax.typeof(x).dtype == like.dtype else jnp.asarray(x, like.dtype),
@@ -120,12 +141,12 @@ def cast_like(tree: T, shapes: Any) -> T:
     )
 
 
-def scale_loss(loss: Any, scale: jax.Array) -> jax.Array:
+def scale_loss(loss: Scalar, scale: jax.Array) -> jax.Array:
     # An infinite loss can have finite gradients. This makes them NaN, on every replica.
     return widen(loss) * jnp.where(jnp.isfinite(loss), scale, jnp.nan)
 
 
-def sam_squares(directions: Sequence[Any]) -> list[jax.Array]:
+def sam_squares(directions: Sequence[Tensor]) -> list[jax.Array]:
     """Pairs that add up to the two sums that `core.sam.stride` takes."""
     lifted = squares(jnp.minimum(widen(d) * LIFT, LIFT) for d in directions)
     return [jnp.stack(pair) for pair in zip(squares(directions), lifted, strict=True)]

@@ -7,22 +7,25 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.parameter import is_lazy
 
 from halfstep.core import sam as sam_math
+from halfstep.core.state import Scalar
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+"""The ranks that decide together; `None` for all."""
 
 # On CPU a call costs as much as copying this many values, so smaller tensors are joined first,
 # into chunks that stay in the cache.
 _SMALL, _CHUNK = 2**14, 2**20
 
 
-def world_size(group: Any = None) -> int:
+def world_size(group: Group = None) -> int:
     return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
@@ -39,7 +42,7 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor.redistribute(placements=placements)
 
 
-def peek(scalar: Tensor) -> Any:
+def number_if_on_cpu(scalar: Tensor) -> Scalar:
     """A Python float if the value is in the host's memory, where reading it is no wait."""
     return float(scalar.numpy()) if scalar.is_cpu else scalar
 
@@ -48,7 +51,7 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
     return set(map(type, tensors)) <= {Tensor} and not any([t.is_sparse for t in tensors])  # noqa: C419
 
 
-def _alike(tensors: Sequence[Tensor]) -> Iterator[Any]:
+def _alike(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """The tensors in lists that share a device and a dtype."""
     keys = [(t.dtype, t.get_device()) for t in tensors]
     for wanted in dict.fromkeys(keys):
@@ -61,7 +64,7 @@ def squares(tensors: Sequence[Tensor], device: torch.device, ranks: int = 1) -> 
     Each value is divided by the number of ranks that hold it, so the shares add up to the total.
     """
     total = None
-    for shards, own in ({1: tensors} if _are_plain(tensors) else _by_shards(tensors)).items():
+    for shards, own in ({1: [*tensors]} if _are_plain(tensors) else _by_shards(tensors)).items():
         for group in _alike(own):
             part = _squares_of_like(group).to(device, torch.float32)
             part = part if shards == ranks else part * (shards / ranks)
@@ -69,7 +72,7 @@ def squares(tensors: Sequence[Tensor], device: torch.device, ranks: int = 1) -> 
     return torch.zeros((), dtype=torch.float32, device=device) if total is None else total
 
 
-def _by_shards(tensors: Sequence[Tensor]) -> dict[int, Any]:
+def _by_shards(tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
     """This rank's dense values, by the number of parts that their tensor is split into."""
     groups = defaultdict(list)
     for tensor in map(summed, tensors):
@@ -111,7 +114,7 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
-def sum_over_ranks(share: Tensor, group: Any = None) -> Tensor:
+def sum_over_ranks(share: Tensor, group: Group = None) -> Tensor:
     """Add up every rank's scalar, in place: the one collective of a gradient pass."""
     if world_size(group) > 1:
         dist.all_reduce(share, group=group)
@@ -119,7 +122,7 @@ def sum_over_ranks(share: Tensor, group: Any = None) -> Tensor:
 
 
 def sam_squares(
-    directions: Iterable[Tensor], device: torch.device, group: Any = None
+    directions: Iterable[Tensor], device: torch.device, group: Group = None
 ) -> tuple[Tensor, Tensor]:
     """The two global sums that `core.sam.stride` takes, holding one temporary at a time."""
     ranks = world_size(group)
@@ -176,14 +179,3 @@ def bookmark_randomness(devices: Iterable[torch.device]) -> Callable[[], None]:
                 torch.get_device_module(device).set_rng_state(state, device)
 
     return rewind
-
-
-def buffer_slots(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, Tensor]]:
-    """Each buffer that a step could change, with the module that holds it and its name there."""
-    for module in model.modules():
-        for name, buffer in module._buffers.items():
-            if buffer is None or buffer.is_sparse or is_lazy(buffer):
-                continue
-            # An expanded tensor cannot be written to, so no step has changed it.
-            if buffer.is_contiguous() or 0 not in buffer.stride():
-                yield module, name, buffer

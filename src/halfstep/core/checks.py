@@ -2,10 +2,9 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 
-def number(name: str, value: Any, above: float, below: float) -> float:
+def number(name: str, value: object, above: float, below: float) -> float:
     """Return `value` as a float if it lies strictly between the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a number. Received: {name}={value!r}")
@@ -16,7 +15,7 @@ def number(name: str, value: Any, above: float, below: float) -> float:
     return float(value)
 
 
-def count(name: str, value: Any, least: int) -> int:
+def count(name: str, value: object, least: int) -> int:
     """Return `value` as an int if it is a whole number that a 32-bit counter can reach."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
@@ -33,13 +32,4 @@ def no_float16_weights(names: Sequence[str], fix: str) -> None:
             f"These trainable weights are float16: {', '.join(map(repr, names[:3]))}{more}. Small "
             "updates to them round away, and Adam's epsilon rounds to zero, which gives NaN. "
             f"Keep the weights in float32 and compute in float16: {fix}."
-        )
-
-
-def format_version(what: str, found: Any, known: int) -> None:
-    """Refuse stored data in a format that this release cannot read."""
-    if found != known:
-        raise ValueError(
-            f"{what} has format version {found!r}, and this halfstep reads version {known}. "
-            "If a later release wrote it, upgrade halfstep."
         )

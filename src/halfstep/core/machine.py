@@ -64,7 +64,7 @@ def advance(xp: Namespace, rule: Rule, state: State, observation: Observation) -
 
 
 def _after_clean(xp: Namespace, rule: Rule, s: State, norm: Scalar) -> State:
-    moved = rule._after_clean(xp, s, norm)
+    moved = rule.after_clean(xp, s, norm)
     # Overflows that went on at `min_scale` were not the scale's fault, so their fall is undone.
     back = (s.hopeless > 0) & (s.scale <= _least(rule)) & (s.anchor > s.scale)
     return moved._replace(
@@ -82,7 +82,7 @@ def _after_overflow(xp: Namespace, rule: Rule, s: State) -> State:
     curable = s.scale > _least(rule)
     outcome = xp.where(curable, s.outcome * 0 + _OVERFLOW, _OVERFLOW_AT_MIN_SCALE)
     hopeless = xp.where(curable, 0, s.hopeless + 1)
-    return _skip(xp, rule, rule._after_overflow(xp, s), outcome, hopeless)
+    return _skip(xp, rule, rule.after_overflow(xp, s), outcome, hopeless)
 
 
 def after_bad_loss(xp: Namespace, rule: Rule, s: State) -> State:
@@ -115,8 +115,8 @@ def begin_retry(xp: Namespace, rule: Rule, state: State) -> State:
     return state._replace(scale=scale, skipped=state.skipped - 1, retried=state.retried + 1)
 
 
-def ballot(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:
-    """One rank's vote, for a single summing collective.
+def summand(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:
+    """What one rank adds to the single sum by which all ranks agree.
 
     It is the rank's sum of squares, inf for an overflow, or NaN for a bad loss. A sum keeps both,
     and NaN wins; a maximum would drop NaN on some backends.
@@ -125,8 +125,8 @@ def ballot(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:
     return squares if loss_finite is True else xp.where(loss_finite, squares, math.nan)
 
 
-def tally(total: Scalar) -> Observation:
-    """Read the sum of all ballots."""
+def observation_from_sum(total: Scalar) -> Observation:
+    """Read the sum of all ranks' summands."""
     return Observation(total**0.5, total == total)
 
 

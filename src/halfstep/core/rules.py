@@ -6,18 +6,18 @@ in any framework's compiled graph.
 
 import dataclasses
 import math
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from halfstep.core import checks
 from halfstep.core.state import Namespace, Scalar, State, maximum, minimum, select
 
 
-def _scale(name: str, value: Any) -> float:
+def _scale(name: str, value: object) -> float:
     # A scale and its reciprocal must both be normal float32 numbers: XLA flushes subnormals.
     return checks.number(name, value, 2.0**-126, 2.0**126)
 
 
-def _set(rule: "Rule | _Bounded", **values: Any) -> None:
+def _set(rule: "Rule | _Bounded", **values: object) -> None:
     for name, value in values.items():
         object.__setattr__(rule, name, value)
 
@@ -72,7 +72,7 @@ class Adaptive(_Bounded):
         stall_after: How many hopeless skips in a row make a stall; `None` for never.
     """
 
-    def _after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
+    def after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
         seen, size, floor = norm > 0, norm / s.scale, s.top * _FLOOR
         level = xp.where(s.settled > 0, s.level * _CREEP, maximum(xp, s.level, norm) * _SEARCH)
         quiet = xp.where(norm < floor, s.quiet + 1, 0)
@@ -95,7 +95,7 @@ class Adaptive(_Bounded):
             strikes=xp.where(seen & (room < 16), 0, s.strikes),
         )
 
-    def _after_overflow(self, xp: Namespace, s: State) -> State:
+    def after_overflow(self, xp: Namespace, s: State) -> State:
         jumped = s.scale >= s.anchor * 16
         probed = jumped & (s.zeros > 0) & self._probing(s)
         telling = (s.peak > 0) & xp.logical_not(probed)
@@ -160,12 +160,12 @@ class Backoff(_Bounded):
             hysteresis=checks.count("hysteresis", self.hysteresis, 1),
         )
 
-    def _after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
+    def after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
         calm = s.calm + 1
         grown = s._replace(scale=s.scale * self.growth_factor, calm=0, strikes=0)
         return select(xp, calm >= self.growth_interval, grown, s._replace(calm=calm))
 
-    def _after_overflow(self, xp: Namespace, s: State) -> State:
+    def after_overflow(self, xp: Namespace, s: State) -> State:
         strikes = s.strikes + 1
         scale = xp.where(strikes >= self.hysteresis, s.scale * self.backoff_factor, s.scale)
         return s._replace(scale=scale, calm=s.calm * 0, strikes=strikes)
@@ -193,10 +193,10 @@ class Fixed:
 
     min_scale = max_scale = initial_scale
 
-    def _after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
+    def after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
         return s
 
-    def _after_overflow(self, xp: Namespace, s: State) -> State:
+    def after_overflow(self, xp: Namespace, s: State) -> State:
         return s
 
 

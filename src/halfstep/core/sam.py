@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from halfstep.core import checks
-from halfstep.core.state import Namespace, Scalar
+from halfstep.core.state import Namespace, Scalar, Tensor
 
 # Squares vanish in float32 for values under 2**-63. So front ends sum them twice: as they are,
 # and after multiplying the values by LIFT. The second sum is used where the first is under TINY,
@@ -42,7 +42,7 @@ class SAM:
                 raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
 
 
-def direction(sam: SAM, weight: Any, gradient: Any) -> Any:
+def direction(sam: SAM, weight: Tensor, gradient: Tensor) -> Tensor:
     """The tensor whose global norm the step is divided by. The loss scale cancels in that."""
     return gradient * (abs(weight) + sam.eta) if sam.adaptive else gradient
 
@@ -62,6 +62,6 @@ def stride(xp: Namespace, sam: SAM, squares: Scalar, lifted_squares: Scalar) -> 
     return Stride(xp.where(tiny, LIFT, 1.0), length)
 
 
-def ascent(sam: SAM, weight: Any, gradient: Any, stride: Stride) -> Any:
+def ascent(sam: SAM, weight: Tensor, gradient: Tensor, stride: Stride) -> Tensor:
     """What to add to `weight` for the second pass. The gradient must be finite."""
     return direction(sam, weight, direction(sam, weight, gradient) * stride.lift * stride.length)

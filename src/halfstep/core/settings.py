@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar
 
 from halfstep.core import checks
+from halfstep.core.formats import Stored
 from halfstep.core.rules import Adaptive, Backoff, Fixed, Rule
 from halfstep.core.sam import SAM
 
@@ -49,7 +50,7 @@ def rule_to_dict(rule: Rule) -> dict[str, Any]:
     return {"name": type(rule).__name__, **dataclasses.asdict(rule)}
 
 
-def rule_from_dict(config: dict[str, Any]) -> Rule:
+def rule_from_dict(config: Stored) -> Rule:
     return _RULES[config["name"]](**{k: v for k, v in config.items() if k != "name"})
 
 
@@ -68,5 +69,5 @@ class StepOptions:
             object.__setattr__(self, name, checks.count(name, getattr(self, name), least))
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any]) -> "StepOptions":
+    def from_dict(cls, config: Stored) -> "StepOptions":
         return cls(**{**config, "sam": config["sam"] and SAM(**config["sam"])})

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 Scalar: TypeAlias = Any
 """A Python number, or a 0-d array of any framework."""
 
+Tensor: TypeAlias = Any
+"""An array of any framework."""
+
 Namespace: TypeAlias = Any
 """All that the core needs beyond operators: `where` and `logical_not`.
 
@@ -16,10 +19,10 @@ Namespace: TypeAlias = Any
 class _Host:
     """The namespace of Python numbers."""
 
-    def where(self, condition: Any, x: Any, y: Any, /) -> Any:
+    def where(self, condition: Scalar, x: Scalar, y: Scalar, /) -> Scalar:
         return x if condition else y
 
-    def logical_not(self, x: Any, /) -> bool:
+    def logical_not(self, x: Scalar, /) -> bool:
         return not x
 
 

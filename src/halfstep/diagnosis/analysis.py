@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 from halfstep.diagnosis import backward, findings, roles, screening
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.findings import Finding
 from halfstep.diagnosis.forward import Forward, Origin
 from halfstep.diagnosis.ranges import relative_error
-from halfstep.diagnosis.report import LayerRange, Report
-from halfstep.diagnosis.trace import LOSS, ROOT, Probe, Trace
+from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.result import LayerRange
+from halfstep.diagnosis.trace import LOSS, ROOT, Batch, Event, Probe, Trace
 
 _MOST_PLANS = 5
 
@@ -21,7 +21,7 @@ Progress = Callable[[str, float | None], None]
 class Analysis:
     """One diagnosis. The number of passes does not grow with the depth of the model."""
 
-    def __init__(self, probe: Probe, batches: list[Any], progress: Progress) -> None:
+    def __init__(self, probe: Probe, batches: list[Batch], progress: Progress) -> None:
         self._probe, self._layers, self._batches = probe, probe.layers, batches
         self._progress, self._passes = progress, 0
         self._full: list[Trace] = []
@@ -241,7 +241,7 @@ class Analysis:
         )
 
     def _ranges(self) -> Iterator[LayerRange]:
-        exits: dict[str, list[Any]] = {}
+        exits: dict[str, list[Event]] = {}
         for event in (event for trace in self._full for event in trace.events):
             if not event.entering and event.values and self._layers[event.path].is_leaf:
                 exits.setdefault(event.path, []).append(event)

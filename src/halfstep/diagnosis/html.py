@@ -6,7 +6,7 @@ import jinja2
 
 from halfstep.diagnosis.findings import TITLES
 from halfstep.diagnosis.ranges import FLOAT16_MAX
-from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.result import Result
 from halfstep.diagnosis.summary import figures, printable
 
 _LEFT, _RIGHT = -32, 28  # The chart's ends, as powers of two.
@@ -18,7 +18,7 @@ def _position(size: float) -> float:
     return round(100 * (exponent - _LEFT) / (_RIGHT - _LEFT), 1)
 
 
-def render(report: Report, whole_page: bool) -> str:
+def render(report: Result, whole_page: bool) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("halfstep.diagnosis", ""),
         autoescape=True,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.result import Result
 
 
 def printable(text: str) -> str:
@@ -11,7 +11,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def figures(report: Report) -> Iterator[tuple[str, str]]:
+def figures(report: Result) -> Iterator[tuple[str, str]]:
     repaired = ", repaired" if report.float32_layers else ""
     losses = {
         "Loss in float32": report.float32_loss,

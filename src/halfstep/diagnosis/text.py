@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from halfstep.diagnosis.findings import TITLES
-from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.result import Result
 from halfstep.diagnosis.summary import figures, printable
 
 _MOST_ROWS = 20
@@ -22,7 +22,7 @@ def _rest(count: int) -> list[Text]:
     return [_text(f"... and {more} more, in the JSON and HTML reports.", "dim")] * (more > 0)
 
 
-def renderable(report: Report) -> RenderableType:
+def renderable(report: Result) -> RenderableType:
     parts: list[RenderableType] = [
         _text(report.verdict, "bold green" if report.ok else "bold red"),
         _text(report.fix, "bold"),
@@ -44,7 +44,7 @@ def renderable(report: Report) -> RenderableType:
     return Group(*parts, "", table, *(_text(note, "dim") for note in report.notes))
 
 
-def plain(report: Report) -> str:
+def plain(report: Result) -> str:
     out = io.StringIO()
     Console(file=out, width=100, color_system=None, force_jupyter=False).print(renderable(report))
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).rstrip()

@@ -3,11 +3,14 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from halfstep.diagnosis.ranges import Range, measure
+
+Batch: TypeAlias = Any
+"""One batch, as the user's loss function takes it."""
 
 ROOT = "<model>"
 LOSS = "<loss>"
@@ -27,7 +30,7 @@ class Layer:
     is_custom: bool  # Not one of the framework's own.
 
 
-def smallest_epsilon(layer: Any) -> float | None:
+def smallest_epsilon(layer: object) -> float | None:
     settings = (value for name, value in vars(layer).items() if "eps" in name.lower())
     return min(
         (value for value in settings if isinstance(value, float) and value > 0), default=None
@@ -113,7 +116,7 @@ class Probe(abc.ABC):
     """Whether keeping a layer in float32 keeps the layers inside it so too."""
 
     @abc.abstractmethod
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Batch) -> None:
         """Fill in `layers`, creating any that do not exist yet. This is called first."""
 
     @abc.abstractmethod
@@ -121,11 +124,11 @@ class Probe(abc.ABC):
         """The layer, name, trainability and value of each floating-point weight or statistic."""
 
     @abc.abstractmethod
-    def inputs(self, batch: Any) -> list[np.ndarray]:
+    def inputs(self, batch: Batch) -> list[np.ndarray]:
         """The batch's floating-point arrays."""
 
     @abc.abstractmethod
-    def run(self, batch: Any, trace: Trace, float32: Collection[str] | None) -> None:
+    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
         """Record a pass: in float16 but for the layers in `float32`; all in float32 if `None`."""
 
     @abc.abstractmethod

@@ -3,9 +3,9 @@
 from halfstep import _extras
 
 with _extras.frameworks_for("jax"):
+    from halfstep.jax._opt_state import LossScaledState
     from halfstep.jax._trainer import Trainer
     from halfstep.jax._transform import (
-        LossScaledState,
         loss_scaled,
         scale_loss,
         status,

@@ -7,6 +7,9 @@ from typing import Any
 
 import jax
 
+from halfstep._arrays.jax import PyTree
+from halfstep.step.engine import Batch
+
 
 class Compiled:
     """Compiles `function(state, batch)` ahead of time, once for each kind of batch.
@@ -14,11 +17,17 @@ class Compiled:
     An executable refuses state whose sharding has drifted, where `jit` would quietly compile again.
     """
 
-    def __init__(self, function: Callable[..., Any], mesh: Any, warn: bool, **options: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        mesh: jax.sharding.Mesh | None,
+        warn: bool,
+        **options: Any,
+    ) -> None:
         self._jitted, self._mesh, self._warn = jax.jit(function, **options), mesh, warn
         self.executables: dict[Any, Any] = {}
 
-    def __call__(self, state: Any, batch: Any) -> Any:
+    def __call__(self, state: PyTree, batch: Batch) -> PyTree:
         leaves, structure = jax.tree.flatten(batch)
         kind = (
             structure,
@@ -38,5 +47,5 @@ class Compiled:
         return self.executables[kind](state, batch)
 
 
-def _describe(kind: tuple[Any, ...]) -> str:
+def _describe(kind: PyTree) -> str:
     return ", ".join(f"{dtype}{list(shape)}" for shape, dtype, *_ in kind[1:])

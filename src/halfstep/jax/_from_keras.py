@@ -12,37 +12,42 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from halfstep import _extras
 from halfstep._arrays import jax as arrays
-from halfstep.core import machine, settings
+from halfstep._arrays.jax import PyTree
+from halfstep.core import formats, machine, settings
 from halfstep.core.rules import Rule
+from halfstep.core.state import Scalar
 from halfstep.jax._compiled import Compiled
+from halfstep.jax._engine import Carry, Model, keep_finite_if
 from halfstep.jax._layout import Layout
-from halfstep.jax._step import Carry, Model, keep_finite_if
-from halfstep.jax._trainer import Trainer
-from halfstep.jax._transform import LossScaledState
+from halfstep.jax._opt_state import LossScaledState
+from halfstep.jax._runner import Runner
+from halfstep.step.engine import Batch, Logs
 
 with _extras.frameworks_for("jax.Trainer.from_keras"):
     import keras
 
-    from halfstep.keras import _internals, _metrics, _prepare
-    from halfstep.keras._optimizer import is_overwritten
+    from halfstep.keras import _compat, _metrics
+    from halfstep.keras._engine import has_own_step
+    from halfstep.keras._optimizer import wrapped
+    from halfstep.keras._scaler import is_overwritten
     from halfstep.keras._state import seeds_of
 
 
 class _State(NamedTuple):
-    weights: list[Any]  # The non-trainable ones.
-    seeds: list[Any]
-    metrics: list[Any]
+    weights: list[jax.Array]  # The non-trainable ones.
+    seeds: list[jax.Array]
+    metrics: list[jax.Array]
 
 
-def _values(variables: Any) -> Any:
+def _values(variables: PyTree) -> PyTree:
     return jax.tree.map(lambda v: v.value, variables, is_leaf=_is_variable)
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, keras.Variable)
 
 
-def _pairs(variables: Any, values: Any) -> list[tuple[Any, Any]]:
+def _pairs(variables: PyTree, values: PyTree) -> list[tuple[Any, Any]]:
     flat = jax.tree.leaves(variables, is_leaf=_is_variable)
     return list(zip(flat, jax.tree.leaves(values), strict=True))
 
@@ -50,60 +55,65 @@ def _pairs(variables: Any, values: Any) -> list[tuple[Any, Any]]:
 class _KerasModel(Model):
     """A Keras model and its inner optimizer, as pure functions of their variables' values."""
 
-    def __init__(self, model: Any, optimizer: Any) -> None:
+    def __init__(self, model: keras.Model, optimizer: keras.Optimizer) -> None:
         self._model, self._optimizer = model, optimizer
         self.trainable = model.trainable_variables
-        self.has_stand_ins = any(map(is_overwritten, self.trainable))
+        self.has_overwritten = any(map(is_overwritten, self.trainable))
         self.state = _State(model.non_trainable_weights, seeds_of(model), model.metrics_variables)
 
-    def _scope(self, params: Any, state: _State) -> Any:
+    def _scope(self, params: PyTree, state: _State) -> PyTree:
         mapping = _pairs((self.trainable, self.state), (params, state))
         return keras.StatelessScope(mapping, collect_losses=True)
 
-    def run(self, params: Any, state: _State, batch: Any, training: bool) -> tuple[Any, _State]:
+    def run(
+        self, params: PyTree, state: _State, batch: Batch, training: bool
+    ) -> tuple[PyTree, _State]:
         model = self._model
         x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
         with self._scope(params, state):
             y_pred = model(x, training=training)
-            loss = _internals.compute_loss(model, x, y, y_pred, weight, training)
+            loss = _compat.compute_loss(model, x, y, y_pred, weight, training)
             size = len(jax.tree.leaves(x)[0])
-            _internals.loss_tracker(model).update_state(loss, sample_weight=size)
+            _compat.loss_tracker(model).update_state(loss, sample_weight=size)
             model.compute_metrics(x, y, y_pred, weight)
             return loss, _values(self.state)
 
-    def predict(self, params: Any, state: _State, x: Any) -> tuple[Any, _State]:
+    def predict(self, params: PyTree, state: _State, x: PyTree) -> tuple[PyTree, _State]:
         with self._scope(params, state):
             return self._model(x, training=False), _values(self.state)
 
-    def forward(self, params: Any, state: _State, batch: Any, key: Any) -> tuple[Any, Any, Any]:
+    def forward(
+        self, params: PyTree, state: _State, batch: Batch, key: jax.Array | None
+    ) -> tuple[jax.Array, PyTree, Logs]:
         return *self.run(params, state, batch, training=True), {}
 
-    def update(self, grads: Any, inner_state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
-        return self._optimizer.stateless_apply(inner_state, grads, params)
+    def update(
+        self, grads: PyTree, slots: PyTree, params: PyTree, loss: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        return self._optimizer.stateless_apply(slots, grads, params)
 
-    def commit(self, old: _State, new: _State, applied: Any, loss_finite: Any) -> _State:
-        finite = jnp.stack([jnp.isfinite(x).all() for x in new.metrics]).all()
-        counts = loss_finite & (applied | finite)
+    def commit(self, old: _State, new: _State, applied: Scalar, loss_finite: Scalar) -> _State:
+        counts = _metrics.step_counts(new.metrics, loss_finite, applied)
         metrics = jax.tree.map(functools.partial(jnp.where, counts), new.metrics, old.metrics)
         return _State(keep_finite_if(applied, old.weights, new.weights), new.seeds, metrics)
 
-    def logs(self, state: _State) -> dict[str, Any]:
+    def logs(self, state: _State) -> Logs:
         with keras.StatelessScope(_pairs(self.state.metrics, state.metrics)):
             return _metrics.results(self._model)
 
-    def differentiated(self, tree: Any) -> Any:
+    def differentiated(self, tree: PyTree) -> PyTree:
         return [None if is_overwritten(v) else x for v, x in zip(self.trainable, tree, strict=True)]
 
-    def merge(self, differentiated: Any, tree: Any) -> Any:
+    def merge(self, differentiated: PyTree, tree: PyTree) -> PyTree:
         return [y if x is None else x for x, y in zip(differentiated, tree, strict=True)]
 
 
-class KerasTrainer(Trainer):
+class KerasTrainer(Runner):
     """What `Trainer.from_keras` returns. The model keeps its old values until `sync`."""
 
     def __init__(
         self,
-        model: Any,
+        model: keras.Model,
         *,
         rule: Rule | None = None,
         shard_optimizer_state: bool = False,
@@ -116,7 +126,7 @@ class KerasTrainer(Trainer):
                 f"Trainer.from_keras needs Keras on JAX, not on {keras.backend.backend()!r}. Set "
                 "KERAS_BACKEND=jax, or use halfstep.keras.prepare."
             )
-        if _prepare.has_own_step(model):
+        if has_own_step(model):
             raise ValueError(
                 "This model has its own train_step, which the trainer would not run. Move the "
                 "custom loss into `compute_loss`, or use halfstep.keras.prepare and `fit`."
@@ -124,11 +134,13 @@ class KerasTrainer(Trainer):
         self._keras_model = model
         self._distribution = keras.distribution.distribution()
         optimizer = model.optimizer if model.compiled else None
-        self._wrapper = optimizer and _prepare.wrapped(optimizer, rule)
-        saved = self._wrapper and self._wrapper._link.options
-        self._rule = settings.choose_rule(rule or (self._wrapper and self._wrapper.rule))
-        self._options = dataclasses.replace(saved or settings.StepOptions(), **options)
-        self._shard_slots = shard_optimizer_state
+        self._wrapper = optimizer and wrapped(optimizer, rule)
+        saved = self._wrapper and self._wrapper.scaler.options
+        super().__init__(
+            settings.choose_rule(rule or (self._wrapper and self._wrapper.rule)),
+            dataclasses.replace(saved or settings.StepOptions(), **options),
+            shard_optimizer_state,
+        )
         self._complete = False
         if model.built:
             self._read_model()
@@ -139,12 +151,11 @@ class KerasTrainer(Trainer):
         scaler, inner, slots = machine.start(self._rule), None, []
         if wrapper:
             wrapper.build(model.trainable_variables)
-            inner, saved = wrapper.inner_optimizer, wrapper._host_state()
+            inner, saved = wrapper.inner_optimizer, wrapper.scaler.host_state()
             slots = _values(inner.variables)
             if self._rule == wrapper.rule or saved.applied + saved.skipped:
                 scaler = machine.adopt(self._rule, saved)
         adapter = self._adapter = _KerasModel(model, inner)
-        self._configure(adapter, self._rule, self._options, self._shard_slots)
         opt_state = LossScaledState(arrays.as_arrays(scaler), slots)
         carry = Carry(_values(adapter.trainable), opt_state, _values(adapter.state), None)
         if kept is not None:
@@ -155,7 +166,7 @@ class KerasTrainer(Trainer):
         )
         layout = Layout(carry.params, batch_sharding)
         shardings = self._slot_shardings(layout, layout.of(opt_state), opt_state)
-        self._settle(layout, carry, shardings)
+        self._settle(adapter, layout, carry, shardings)
         self._evaluate = Compiled(
             lambda c, batch: adapter.run(c[0], c[1], batch, training=False)[1],
             layout.mesh,
@@ -169,30 +180,30 @@ class KerasTrainer(Trainer):
             out_shardings=(None, self._shardings.state),
         )
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> PyTree:
         if name in ("_carry", "_step"):
             raise ValueError("The model is not built. Build it first, or give the trainer a batch.")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _build(self, batch: Any) -> None:
+    def _build(self, batch: Batch) -> None:
         """Create the metrics, and the model's weights if need be, for batches like this one."""
         if self._complete:
             return
         if not self._keras_model.compiled:
             raise ValueError("The model has no loss. Call `model.compile` before `from_keras`.")
         with self._distribution.scope() if self._distribution else contextlib.nullcontext():
-            _internals.build_for(self._keras_model, batch)
+            _compat.build_for(self._keras_model, batch)
             self._read_model(vars(self).get("_carry"))
         self._complete = True
 
-    def step(self, batch: Any) -> dict[str, jax.Array]:
+    def step(self, batch: Batch) -> dict[str, jax.Array]:
         """As `Trainer.step`. `loss` is this batch's; the metrics run on until `reset_metrics`."""
         self._build(batch)
         if not self._wrapper:
             raise ValueError("The model has no optimizer. Pass one to `model.compile`.")
         return super().step(batch)
 
-    def evaluate(self, batches: Any) -> dict[str, float]:
+    def evaluate(self, batches: Batch) -> dict[str, float]:
         """The loss and metrics over one batch, given as a tuple, or over an iterable of batches."""
         state = None
         for batch in _each(batches):
@@ -203,7 +214,7 @@ class KerasTrainer(Trainer):
             raise ValueError("`evaluate` received no batches.")
         return jax.tree.map(_to_python, self._adapter.logs(state))
 
-    def predict(self, x: Any) -> Any:
+    def predict(self, x: PyTree) -> PyTree:
         """The model's outputs for one batch of inputs, in inference mode."""
         if "_carry" not in vars(self):
             self._keras_model.compute_output_spec(jax.tree.map(_symbolic, x))
@@ -230,12 +241,12 @@ class KerasTrainer(Trainer):
         self._carry = self._carry._replace(state=self._with_new_metrics())
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The values of the model's `trainable_variables`."""
         return self._carry.params
 
     @params.setter
-    def params(self, params: Any) -> None:
+    def params(self, params: PyTree) -> None:
         self._replace(params=list(params))
 
     def state_dict(self) -> dict[str, Any]:
@@ -243,10 +254,11 @@ class KerasTrainer(Trainer):
         state = self._carry.state
         return {**super().state_dict(), "state": {"weights": state.weights, "seeds": state.seeds}}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`. The running metrics stay as they are."""
-        state = self._carry.state._replace(**state_dict.get("state", {}))
-        super().load_state_dict({**state_dict, "state": state})
+        content = formats.JAX_TRAINER.read(state_dict)
+        state = self._carry.state._replace(**content.get("state", {}))
+        self._replace(params=content.get("params"), opt_state=content.get("opt_state"), state=state)
 
     def sync(self) -> None:
         """Write the weights, metrics and optimizer state back into the Keras model."""
@@ -255,7 +267,7 @@ class KerasTrainer(Trainer):
         if wrapper:
             pairs += _pairs(wrapper.inner_optimizer.variables, carry.opt_state.inner_state)
             scaler = self._host_scaler()
-            wrapper._adopt(scaler, self._rule)
+            wrapper.scaler.adopt(scaler, self._rule)
             if hasattr(stock := self._keras_model.optimizer, "dynamic_scale"):
                 stock.dynamic_scale.assign(scaler.scale)
                 stock.step_counter.assign(scaler.calm)
@@ -263,7 +275,7 @@ class KerasTrainer(Trainer):
             variable.assign(jax.device_put(jnp.copy(value), variable.value.sharding))
 
 
-def _each(batches: Any) -> Iterator[Any]:
+def _each(batches: Batch) -> Iterator[Any]:
     if isinstance(batches, tuple):
         return iter([batches])
     if isinstance(batches, keras.utils.PyDataset):
@@ -271,9 +283,9 @@ def _each(batches: Any) -> Iterator[Any]:
     return iter(batches)
 
 
-def _symbolic(x: Any) -> Any:
+def _symbolic(x: PyTree) -> PyTree:
     return keras.KerasTensor(x.shape, x.dtype)
 
 
-def _to_python(x: Any) -> Any:
+def _to_python(x: PyTree) -> PyTree:
     return jax.device_get(x).tolist()

@@ -9,13 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
+from halfstep._arrays.jax import PyTree
+from halfstep.core.state import Tensor
 from halfstep.diagnosis import backward
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.findings import Finding
 from halfstep.diagnosis.forward import NEAR_LIMIT
 from halfstep.diagnosis.ranges import FLOAT16_MAX, Range, measure
-from halfstep.diagnosis.report import LayerRange, Report
+from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.result import LayerRange
 from halfstep.diagnosis.screening import check_inputs, check_weights
+from halfstep.diagnosis.trace import Batch
+from halfstep.jax import _compat
 from halfstep.jax._weights import Weights, named
 
 _FILLS = ("broadcast_in_dim", "convert_element_type")
@@ -25,33 +30,27 @@ _PRODUCTS = ("dot_general", "conv_general_dilated")
 class _Pair(NamedTuple):
     """A value as the function computes it, and as it would be with float32 for float16."""
 
-    half: Any
-    full: Any
+    half: Tensor
+    full: Tensor
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Tensor) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _widen(x: Any) -> Any:
+def _widen(x: Tensor) -> Tensor:
     if isinstance(x, np.dtype):
         return np.dtype("float32") if x == np.float16 else x
     return jnp.asarray(x, jnp.float32) if getattr(x, "dtype", None) == np.float16 else x
 
 
-def _pair(x: Any) -> _Pair:
+def _pair(x: Tensor) -> _Pair:
     return _Pair(x, _widen(x))
 
 
-def _numpy(x: Any) -> np.ndarray:
+def _numpy(x: Tensor) -> np.ndarray:
     array = np.asarray(x)
     return array if array.dtype.kind == "f" else array.astype(np.float32)
-
-
-def _bind(eqn: Any, params: dict[str, Any], args: list[Any]) -> list[Any]:
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-    return result if eqn.primitive.multiple_results else [result]
 
 
 class _Site(NamedTuple):
@@ -61,12 +60,12 @@ class _Site(NamedTuple):
     line: str = ""
     is_backward: bool = False
 
-    def inside(self, eqn: Any) -> "_Site":
-        stack = eqn.source_info.name_stack.stack
-        scopes = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
-        transposed = any(entry.name == "transpose" for entry in stack if entry.name not in scopes)
+    def inside(self, eqn: core.JaxprEqn) -> "_Site":
+        scopes, transformations = _compat.name_stack(eqn)
         line = source_info_util.summarize(eqn.source_info).rpartition(":")[0] or self.line
-        return _Site((*self.scopes, *scopes), line, self.is_backward or transposed)
+        return _Site(
+            (*self.scopes, *scopes), line, self.is_backward or "transpose" in transformations
+        )
 
 
 class _Interpreter:
@@ -85,7 +84,7 @@ class _Interpreter:
         last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
         last_use |= {v: None for v in jaxpr.outvars if isinstance(v, core.Var)}
 
-        def read(v: Any) -> _Pair:
+        def read(v: core.Var | core.Literal) -> _Pair:
             return (
                 _pair(jnp.asarray(v.val, getattr(v.aval, "dtype", None)))
                 if isinstance(v, core.Literal)
@@ -100,7 +99,7 @@ class _Interpreter:
                     values.pop(v, None)
         return list(map(read, jaxpr.outvars))
 
-    def _evaluate(self, eqn: Any, args: list[_Pair], site: _Site) -> list[_Pair]:
+    def _evaluate(self, eqn: core.JaxprEqn, args: list[_Pair], site: _Site) -> list[_Pair]:
         name, params = eqn.primitive.name, eqn.params
         if name == "scan":
             return self._scan(eqn, args, site)
@@ -121,17 +120,17 @@ class _Interpreter:
             "custom_vjp_call",
         ):
             return self.call(params.get("jaxpr") or params["call_jaxpr"], args, site)
-        half = _bind(eqn, params, [a.half for a in args])
-        if name == "bitcast_convert_type" or any(core.jaxprs_in_params(params)):
+        half = _compat.bind(eqn, params, [a.half for a in args])
+        if name == "bitcast_convert_type" or _compat.holds_jaxprs(eqn):
             # It cannot be retyped, so it gets the float32 run's values in its own dtypes.
             typed = [
                 a.full if a.full.dtype == a.half.dtype else a.full.astype(a.half.dtype)
                 for a in args
             ]
-            full = list(map(_widen, _bind(eqn, params, typed)))
+            full = list(map(_widen, _compat.bind(eqn, params, typed)))
         else:
             wide = {k: _widen(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
-            full = _bind(eqn, wide, [a.full for a in args])
+            full = _compat.bind(eqn, wide, [a.full for a in args])
         results = list(map(_Pair, half, full))
         for result in results:
             if _is_float(result.half):
@@ -195,7 +194,9 @@ class _Interpreter:
             found("near_limit", f"reaches {full.peak:.3g}")
 
 
-def diagnose_function(params: Any, batches: list[Any], loss_fn: Callable[..., Any]) -> Report:
+def diagnose_function(
+    params: PyTree, batches: list[Batch], loss_fn: Callable[..., PyTree]
+) -> Report:
     split = Weights(params)
     weights = split.of(params)
     if found := list(check_weights((n, n, True, _numpy(w)) for n, w in named(weights))):
@@ -203,7 +204,7 @@ def diagnose_function(params: Any, batches: list[Any], loss_fn: Callable[..., An
     interpreter, losses, gradients_finite = _Interpreter(), [], True
     for batch in batches:
 
-        def loss(weights: Any, batch: Any = batch) -> Any:
+        def loss(weights: PyTree, batch: Batch = batch) -> jax.Array:
             result = loss_fn(split.whole(weights), batch)
             return (result[0] if isinstance(result, tuple) else result).astype("float32")
 

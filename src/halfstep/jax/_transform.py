@@ -1,41 +1,27 @@
 """Loss scaling as an Optax transformation, and the functions that read its state."""
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from halfstep._arrays import jax as arrays
+from halfstep._arrays.jax import PyTree
 from halfstep.core import machine, settings
 from halfstep.core.rules import Rule
-from halfstep.core.state import State
+from halfstep.core.state import Scalar, State, Tensor
 from halfstep.core.status import Status, status_of, warn_of_unscaled_loss
+from halfstep.jax._opt_state import LossScaledState, Usage
 from halfstep.jax._weights import check_weights
 
-
-class LossScaledState(NamedTuple):
-    """State of `loss_scaled`. Read `scaler` through `halfstep.jax.status`."""
-
-    scaler: State
-    inner_state: optax.OptState
+T = TypeVar("T")
 
 
 class _LossScaled(optax.GradientTransformationExtraArgs):
     step: Callable[..., tuple[optax.Params, LossScaledState]]
-
-
-class _Clock:
-    """Tells whether any loss was scaled after a transformation was made.
-
-    Pure functions share nothing else by which `update` could know.
-    """
-
-    ticks = itertools.count(1)
-    last_scaled = 0
 
 
 def loss_scaled(
@@ -63,21 +49,21 @@ def loss_scaled(
     chosen = settings.choose_rule(rule)
     inner = with_extra_args(inner)
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    made, warned = next(_Clock.ticks), chosen.min_scale == chosen.max_scale == 1
+    warned = chosen.min_scale == chosen.max_scale == 1
 
     def init(params: optax.Params) -> LossScaledState:
         check_weights(params)
-        return start(chosen, inner.init(params))
+        return start(chosen, inner.init(params)).with_usage(Usage(scaled=False))
 
     def guarded(
         applies: bool,
         grads: optax.Updates,
         state: LossScaledState,
         params: optax.Params | None = None,
-        **extra_args: Any,
-    ) -> tuple[Any, LossScaledState]:
+        **extra_args: PyTree,
+    ) -> tuple[PyTree, LossScaledState]:
         nonlocal warned
-        if not warned and _Clock.last_scaled < made:
+        if not warned and state.usage and not state.usage.scaled:
             warned = True
             warn_of_unscaled_loss("halfstep.jax.scale_loss(loss, opt_state)")
         observation = arrays.observe(gradient_leaves(grads), extra_args.get("loss"), axes)
@@ -85,14 +71,14 @@ def loss_scaled(
 
         result_types = []
 
-        def take(inner_state: optax.OptState) -> tuple[Any, optax.OptState]:
+        def take(inner_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
             true_grads = unscale_tree(grads, scale)
             updates, inner_state = inner.update(true_grads, inner_state, params, **extra_args)
             result = optax.apply_updates(params, updates) if applies else updates, inner_state
             result_types.append(jax.eval_shape(tuple, result))
             return result
 
-        def skip(inner_state: optax.OptState) -> tuple[Any, optax.OptState]:
+        def skip(inner_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
             types = result_types[0] if result_types else jax.eval_shape(take, inner_state)
             # Adding +0.0 would turn a weight of -0.0 into +0.0. Adding -0.0 changes nothing.
             out = params if applies else jax.tree.map(_negative_zeros, types[0])
@@ -100,18 +86,21 @@ def loss_scaled(
 
         accepted = machine.accepts(scale, observation)
         out, inner_state = arrays.update_if(accepted, take, skip, state.inner_state)
-        return out, LossScaledState(arrays.advance(chosen, state.scaler, observation), inner_state)
+        scaler = arrays.advance(chosen, state.scaler, observation)
+        return out, LossScaledState(scaler, inner_state)
 
     transformation = _LossScaled(init, functools.partial(guarded, False))
     transformation.step = functools.partial(guarded, True)
     return transformation
 
 
-def _negative_zeros(like: Any) -> jax.Array:
+def _negative_zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
     return jnp.full_like(like, -0.0)
 
 
-def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+def with_extra_args(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"Expected an Optax transformation, such as optax.adamw(1e-3). Received: {optimizer!r}"
@@ -120,7 +109,7 @@ def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
 
 
 def start(rule: Rule, inner_state: optax.OptState) -> LossScaledState:
-    if _scalers_in(inner_state):
+    if _nodes_in(inner_state, State):
         raise ValueError(
             "The optimizer already holds a `loss_scaled`, so gradients would be unscaled twice. "
             "Pass the plain optimizer, with any clipping chained into it."
@@ -128,20 +117,20 @@ def start(rule: Rule, inner_state: optax.OptState) -> LossScaledState:
     return LossScaledState(arrays.as_arrays(machine.start(rule)), inner_state)
 
 
-def _is_gradient(leaf: Any) -> bool:
+def _is_gradient(leaf: Tensor) -> bool:
     return jnp.issubdtype(
         jnp.result_type(leaf.dtype if arrays.is_sparse(leaf) else leaf), jnp.inexact
     )
 
 
-def gradient_leaves(grads: optax.Updates) -> list[Any]:
+def gradient_leaves(grads: optax.Updates) -> list[Tensor]:
     return list(filter(_is_gradient, jax.tree.leaves(grads, is_leaf=arrays.is_sparse)))
 
 
 def unscale_tree(grads: optax.Updates, scale: jax.Array) -> optax.Updates:
     """Unscale in float32. bfloat16 holds the result, and goes with bfloat16 slots, so it stays."""
 
-    def unscale_leaf(leaf: Any) -> Any:
+    def unscale_leaf(leaf: Tensor) -> Tensor:
         if not _is_gradient(leaf):
             return leaf
         true = arrays.unscale(leaf, scale)
@@ -150,13 +139,13 @@ def unscale_tree(grads: optax.Updates, scale: jax.Array) -> optax.Updates:
     return jax.tree.map(unscale_leaf, grads, is_leaf=arrays.is_sparse)
 
 
-def _scalers_in(opt_state: optax.OptState) -> list[State]:
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
-    return [node for node in nodes if isinstance(node, State)]
+def _nodes_in(opt_state: optax.OptState, kind: type[T]) -> list[T]:
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _scaler(opt_state: optax.OptState) -> State:
-    found = _scalers_in(opt_state)
+    found = _nodes_in(opt_state, State)
     if len(found) != 1:
         raise ValueError(
             "Expected the state of an optimizer that is wrapped in halfstep.jax.loss_scaled once. "
@@ -175,10 +164,12 @@ def _live_scale(opt_state: optax.OptState) -> jax.Array:
     return scale
 
 
-def scale_loss(loss: Any, opt_state: optax.OptState) -> jax.Array:
+def scale_loss(loss: Scalar, opt_state: optax.OptState) -> jax.Array:
     """Multiply the loss by the current scale, in float32."""
     scale = _live_scale(opt_state)
-    _Clock.last_scaled = next(_Clock.ticks)
+    for state in _nodes_in(opt_state, LossScaledState):
+        if state.usage:
+            state.usage.scaled = True
     return arrays.scale_loss(loss, scale)
 
 
@@ -187,18 +178,18 @@ def unscale(grads: optax.Updates, opt_state: optax.OptState) -> optax.Updates:
     return unscale_tree(grads, _live_scale(opt_state))
 
 
-def value_and_grad(fun: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(fun: Callable[..., PyTree], *, has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, with the true loss and scaled gradients.
 
     The function that is returned takes `opt_state`, and then the arguments of `fun`. It
     differentiates with respect to the first of those.
     """
 
-    def scaled(params: Any, opt_state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def scaled(params: PyTree, opt_state: PyTree, /, *args: object, **kwargs: object) -> PyTree:
         value = fun(params, *args, **kwargs)
         return scale_loss(value[0] if has_aux else value, opt_state), value
 
-    def evaluate(opt_state: Any, params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def evaluate(opt_state: PyTree, params: PyTree, /, *args: object, **kwargs: object) -> PyTree:
         grads, value = jax.grad(scaled, has_aux=True)(params, opt_state, *args, **kwargs)
         return value, grads
 

@@ -3,7 +3,7 @@
 from halfstep import _extras
 
 with _extras.frameworks_for("keras"):
-    from halfstep.keras import _repair  # noqa: F401  (It registers how repaired layers load.)
+    from halfstep.keras import _repaired  # noqa: F401  (It registers how repaired layers load.)
     from halfstep.keras._optimizer import LossScaleOptimizer
     from halfstep.keras._prepare import prepare
 

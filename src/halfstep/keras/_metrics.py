@@ -1,17 +1,16 @@
 """Keeping a bad step out of a model's metrics."""
 
 import math
-from typing import Any
 
 import keras
 from keras import ops
 
-from halfstep.core.state import Scalar
-from halfstep.keras._backends import backend
-from halfstep.keras._backends.base import Logs
+from halfstep.core.state import Scalar, Tensor
+from halfstep.keras._backends import scalars, state
+from halfstep.step.engine import Logs
 
 
-def results(model: Any) -> Logs:
+def results(model: keras.Model) -> Logs:
     """The results of the built metrics, with NaN for one that has seen nothing.
 
     Keras reports 0 for such a metric, which would pass for a perfect loss.
@@ -29,30 +28,33 @@ def results(model: Any) -> Logs:
     return logs
 
 
-class MetricsBefore:
-    """The metrics as they were before the step."""
+def step_counts(metrics: list[Tensor], loss_finite: Scalar, applied: Scalar) -> Scalar:
+    """Whether the metrics keep a step that left them at those values. A mere overflow counts."""
+    finite = ops.all(ops.stack([ops.all(ops.isfinite(value)) for value in metrics]))
+    return loss_finite & (applied | scalars.read(finite))
 
-    def __init__(self, model: Any) -> None:
+
+class SavedMetrics:
+    """The metrics as they are now."""
+
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
         variables = model.metrics_variables
-        self._values = dict(zip(map(id, variables), backend.copy(variables), strict=True))
+        self._values = dict(zip(map(id, variables), state.copy(variables), strict=True))
 
-    def _old(self, variable: Any) -> Any:
+    def _old(self, variable: keras.Variable) -> Tensor:
         # On TensorFlow, metrics are built during the first step.
         old = self._values.get(id(variable))
         return ops.zeros(variable.shape, variable.dtype) if old is None else old
 
     def restore(self) -> None:
         variables = self._model.metrics_variables
-        backend.restore(variables, [self._old(v) for v in variables])
+        state.restore(variables, [self._old(v) for v in variables])
 
     def restore_unless(self, loss_finite: Scalar, applied: Scalar, logs: Logs) -> Logs:
         """Take a bad step out of the metrics, and return the logs as they then stand."""
         variables = self._model.metrics_variables
-        finite = ops.all(ops.stack([ops.all(ops.isfinite(v.value)) for v in variables]))
-        keep = loss_finite & (applied | backend.scalars(finite))
-        if not backend.may_hold(backend.xp.logical_not(keep)):
-            return logs
+        keep = step_counts([v.value for v in variables], loss_finite, applied)
         for variable in variables:
             variable.assign(ops.where(keep, variable.value, self._old(variable)))
         old = {name: value for name, value in results(self._model).items() if name in logs}

@@ -3,20 +3,24 @@
 import dataclasses
 import math
 import warnings
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
-from keras import ops
+from keras import Variable, ops
 
-from halfstep.core import checks, machine, settings
+from halfstep.core import checks, formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
-from halfstep.core.state import Observation, Scalar, State
+from halfstep.core.state import Tensor
 from halfstep.core.status import StallError, Status, status_of, warn_of_unscaled_loss
-from halfstep.keras import _internals, _state
-from halfstep.keras._backends import backend
-from halfstep.keras._link import Link, current_pass
+from halfstep.keras import _compat, _hooks, _state
+from halfstep.keras._backends import control, gradients
+from halfstep.keras._saving import SavedState, Store
+from halfstep.keras._scaler import Scaler, is_overwritten
+from halfstep.step import program
+from halfstep.step.engine import Pass
+
+_STOCK_GROWTH_STEPS = 2000
 
 # Every optimizer has these attributes. The wrapper's own are removed, so they reach the inner one.
 _INNER_SETTINGS = (
@@ -38,11 +42,6 @@ _FROZEN = (
 )
 
 
-def is_overwritten(variable: Any) -> bool:
-    """Whether the "gradient" is really the variable's next value, as in float8 layers."""
-    return getattr(variable, "overwrite_with_gradient", False)
-
-
 @keras.saving.register_keras_serializable("halfstep")
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """Wraps an optimizer: scales the loss, unscales the gradients, and skips bad steps.
@@ -60,7 +59,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def __init__(
         self,
-        inner_optimizer: Any,
+        inner_optimizer: keras.Optimizer | str,
         initial_scale: float | None = None,
         dynamic_growth_steps: int | None = None,
         name: str | None = None,
@@ -88,29 +87,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, name=name, **kwargs)
         for setting in (*_INNER_SETTINGS, "initial_scale", "dynamic_growth_steps"):
             del self.__dict__[setting]
-        scaler = _state.ScalerVariables(rule, self.add_variable)
+        scaler = Scaler(rule, inner_optimizer, self.add_variable)
         self.__dict__.update(
-            _rule=rule,
-            _scaler=scaler,
-            step_counter=scaler.step_counter,
-            dynamic_scale=scaler.dynamic_scale,
-            halfstep_state=_state.SavedState(weakref.ref(self)),
-            _link=Link(),
+            scaler=scaler,
+            step_counter=scaler.variables.calm,
+            dynamic_scale=scaler.variables.scale,
+            halfstep_state=SavedState(scaler),
         )
 
     # Settings
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "_link" not in vars(self):
+        if name.startswith("_") or "scaler" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name == "initial_scale":
-            return self._rule.initial_scale
+            return self.rule.initial_scale
         if name == "dynamic_growth_steps":
-            return self._rule.growth_interval if isinstance(self._rule, Backoff) else None
+            return self.rule.growth_interval if isinstance(self.rule, Backoff) else None
         return getattr(self.inner_optimizer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_link" not in vars(self) or name.startswith("_"):
+    def __setattr__(self, name: str, value: object) -> None:
+        if "scaler" not in vars(self) or name.startswith("_"):
             super().__setattr__(name, value)
         elif name in ("initial_scale", "dynamic_growth_steps", "loss_scale_factor"):
             raise AttributeError(
@@ -125,15 +122,17 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def rule(self) -> Rule:
         """The rule that moves the scale."""
-        return self._rule
+        return self.scaler.rule
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
         """As on the inner optimizer."""
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     # Variables
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         """Create the inner optimizer's slots for `var_list`."""
         half = [
             getattr(v, "path", v.name)
@@ -144,30 +143,28 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(var_list)
         self.built = True
-        if self._link.options is not None and self._link.model is None:
-            model = _internals.model_being_built()
+        if self.scaler.options is not None and self.scaler.model is None:
+            model = _compat.model_being_built()
             if model is not None and model.optimizer is self:
-                from halfstep.keras._prepare import prepare
-
-                prepare(model)
+                _hooks.protect(model, wrapped)
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         """The stock wrapper's variables, in its order, and then two of halfstep's."""
         own = super().variables
         return [*own[:4], *own[6:], *own[4:6]]
 
-    def get_weights(self) -> list[Any]:
+    def get_weights(self) -> list[Tensor]:
         """The values of `variables`, as NumPy arrays."""
         return [v.numpy() for v in self.variables]
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
         """Set the state from that of a wrapper like this one, the stock one or the bare inner."""
         if not self.built:
             raise ValueError("Call `optimizer.build(variables)` before `set_weights`.")
         self._set_weights(weights)
 
-    def _set_weights(self, weights: Sequence[Any]) -> None:
+    def _set_weights(self, weights: Sequence[Tensor]) -> None:
         own, inner = self.variables, self.inner_optimizer.variables
         variables = {len(vs): vs for vs in (own, own[:-2], inner)}.get(len(weights))
         if variables is None:
@@ -183,18 +180,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 )
         for variable, weight in zip(variables, weights, strict=True):
             variable.assign(weight)
-        state = self._host_state()
+        state = self.scaler.host_state()
         if len(variables) == len(own) - 2:
-            state = machine.start(self._rule, state.scale)._replace(calm=state.calm)
-        self._adopt(state)
+            state = machine.start(self.rule, state.scale)._replace(calm=state.calm)
+        self.scaler.adopt(state)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: Store) -> None:
         for position, variable in enumerate(self.variables[:-2]):
             store[str(position)] = variable.numpy()
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         saved = [store[str(position)][()] for position in range(len(store.keys()))]
-        model, without_slots = self._link.model, len(self.variables) - 2
+        model, without_slots = self.scaler.model, len(self.variables) - 2
         if not self.built and model is not None and model.built:
             self.build(model.trainable_variables)
         stock = len(self.variables) - 2
@@ -208,10 +205,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 stacklevel=2,
             )
 
-    def _values(self, optimizer_variables: Sequence[Any] | None) -> list[Any]:
+    def _values(self, optimizer_variables: Sequence[Tensor] | None) -> list[Tensor]:
         """The values of the scaler's variables."""
         if optimizer_variables is None:
-            return [v.value for v in self._scaler.variables]
+            return [v.value for v in self.scaler.variables]
         if len(optimizer_variables) != len(self.variables):
             raise ValueError(
                 f"`optimizer_variables` must hold the {len(self.variables)} values of "
@@ -219,59 +216,54 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             )
         return [ops.convert_to_tensor(optimizer_variables[i]) for i in (2, 3, -2, -1)]
 
-    def _host_state(self) -> State:
-        return _state.to_host(self._values(None))
-
-    def _adopt(self, state: State, rule: Rule | None = None) -> None:
-        self.__dict__.update(_rule=rule or self._rule)
-        self._scaler.write(machine.adopt(self._rule, state))
-        self._link.watch.reset()
-
-    def status(self, optimizer_variables: Sequence[Any] | None = None) -> Status:
+    def status(self, optimizer_variables: Sequence[Tensor] | None = None) -> Status:
         """The scaler's state, or that in `optimizer_variables`. Waits on the device."""
         return status_of(_state.to_host(self._values(optimizer_variables)))
 
     # Scaling
 
-    def _scale(self, optimizer_variables: Sequence[Any] | None, verb: str, argument: str) -> Any:
+    def _scale(
+        self, optimizer_variables: Sequence[Tensor] | None, verb: str, argument: str
+    ) -> Tensor:
         scale = self._values(optimizer_variables)[1]
-        if backend.is_frozen(scale) and not isinstance(self._rule, Fixed):
+        if control.is_frozen(scale) and not isinstance(self.rule, Fixed):
             raise ValueError(_FROZEN.format(verb=verb, argument=argument))
         return scale
 
-    @backend.opaque
-    def scale_loss(self, loss: Any, optimizer_variables: Sequence[Any] | None = None) -> Any:
+    @control.opaque
+    def scale_loss(
+        self, loss: Tensor, optimizer_variables: Sequence[Tensor] | None = None
+    ) -> Tensor:
         """Multiply the loss by the scale, in float32. Inside `jax.jit`, pass the variables."""
         scale = self._scale(optimizer_variables, "scale_loss", "loss")
-        link = self._link
-        link.ever_scaled = True
-        threaded = optimizer_variables is not None or backend.is_traced(scale)
-        link.stale_scale = scale if backend.is_traced(loss) and not threaded else None
-        if current := current_pass(self):
-            current.scaled = True
-            link.stale_scale = None
+        usage = self.scaler.usage
+        usage.ever_scaled = True
+        threaded = optimizer_variables is not None or control.is_traced(scale) or usage.call
+        usage.stale_scale = scale if control.is_traced(loss) and not threaded else None
+        if usage.call:
+            usage.call.scaled = True
         loss = ops.convert_to_tensor(loss)
         loss = ops.cast(loss, keras.backend.result_type(loss.dtype, "float32"))
         # An infinite loss can have finite gradients. This makes them NaN, on every replica.
         return loss * ops.cast(ops.where(ops.isfinite(loss), scale, math.nan), loss.dtype)
 
     def unscale(
-        self, grads: Sequence[Any], optimizer_variables: Sequence[Any] | None = None
-    ) -> list[Any]:
+        self, grads: Sequence[Tensor], optimizer_variables: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         """The true gradients, in float32, to look at. `apply` still takes the scaled ones."""
         scale = self._scale(optimizer_variables, "unscale", "grads")
-        variables = _internals.trained_variables(self.inner_optimizer)
+        variables = _compat.trained_variables(self.inner_optimizer)
         exempt = [is_overwritten(v) for v in variables] if len(variables) == len(grads) else []
         return [
-            g if g is None or (exempt and exempt[i]) else backend.unscale(g, scale)
+            g if g is None or (exempt and exempt[i]) else gradients.unscale(g, scale)
             for i, g in enumerate(grads)
         ]
 
-    def get_scaled_loss(self, loss: Any) -> Any:
+    def get_scaled_loss(self, loss: Tensor) -> Tensor:
         """Not in Keras 3: raises an error that says what to write instead."""
         raise AttributeError("`get_scaled_loss` is tf-keras. Write `optimizer.scale_loss(loss)`.")
 
-    def get_unscaled_gradients(self, grads: Any) -> Any:
+    def get_unscaled_gradients(self, grads: Sequence[Tensor]) -> list[Tensor]:
         """Not in Keras 3: raises an error that says what to write instead."""
         raise AttributeError(
             "`get_unscaled_gradients` is tf-keras. Delete the call: `optimizer.apply(grads, "
@@ -281,25 +273,25 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     # Steps
 
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, Variable]]) -> Variable:
         """`apply`, for (gradient, variable) pairs. Returns `iterations`."""
         self.apply(*zip(*grads_and_vars, strict=True))
         return self.iterations
 
     def stateless_apply(
         self,
-        optimizer_variables: Sequence[Any],
-        grads: Sequence[Any],
-        trainable_variables: Sequence[Any],
-    ) -> tuple[list[Any], list[Any]]:
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Tensor],
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """`apply` as a pure function. Returns the new trainable and optimizer variables."""
         if not self.built:
             raise ValueError("Call `optimizer.build(variables)` before `stateless_apply`.")
-        scale, stale = self._values(optimizer_variables)[1], self._link.stale_scale
-        moves = stale is not None and not isinstance(self._rule, Fixed)
-        if moves and (backend.is_traced(scale) or scale != stale):
+        scale, stale = self._values(optimizer_variables)[1], self.scaler.usage.stale_scale
+        moves = stale is not None and not isinstance(self.rule, Fixed)
+        if moves and (control.is_traced(scale) or scale != stale):
             raise ValueError(_FROZEN.format(verb="scale_loss", argument="loss"))
-        trained = _internals.trained_variables(self.inner_optimizer)
+        trained = _compat.trained_variables(self.inner_optimizer)
         if len(trainable_variables) != len(trained):
             raise ValueError(
                 f"The optimizer was built for {len(trained)} trainable variables. "
@@ -311,8 +303,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.apply(grads)
             return [v.value for v in trained], [v.value for v in self.variables]
 
-    @backend.opaque
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    @control.opaque
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
         """Unscale the gradients and apply them, or skip the step. Then move the scale.
 
         On PyTorch this waits on the device, and unscales the weights' own `.grad` in place.
@@ -320,71 +314,44 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if trainable_variables is None:
             if not self.built:
                 raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
-            trainable_variables = _internals.trained_variables(self.inner_optimizer)
+            trainable_variables = _compat.trained_variables(self.inner_optimizer)
         grads, variables = list(grads), list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(
                 f"Expected a gradient, or None, for each of {len(variables)} variables. "
                 f"Received: {len(grads)} gradients"
             )
-        current = current_pass(self)
-        self._check_use(current)
+        self._check_use()
         if not self.built:
             with keras.name_scope(self.name):
                 self.build(variables)
+        grads = [None if g is None else gradients.canonical(g) for g in grads]
+        pairs = list(zip(grads, variables, strict=True))
         if all(g is None for g in grads):
             warnings.warn("No variable has a gradient, so no step was taken.", stacklevel=2)
-        elif current and current.diverted:
-            current.diverted = grads, variables
+        elif (call := self.scaler.usage.call) and call.defers_update:
+            call.gradients = pairs
         else:
-            self._step(grads, variables)
+            program.update(self.scaler, Pass(pairs, {}))
 
-    def _check_use(self, current: Any) -> None:
-        link = self._link
-        link.stale_scale = None
-        if current:
-            current.before_apply()
-        elif link.options is not None and link.model is None:
+    def _check_use(self) -> None:
+        scaler, usage = self.scaler, self.scaler.usage
+        usage.stale_scale = None
+        if usage.call:
+            usage.call.before_apply()
+        elif scaler.options is not None and scaler.model is None:
             raise ValueError(
                 "This optimizer was saved from a prepared model, and the model that it now "
                 "belongs to is not protected. Call halfstep.keras.prepare(model) before training."
             )
-        elif not link.ever_scaled and not self._rule.min_scale == self._rule.max_scale == 1:
-            link.ever_scaled = True
+        elif not usage.ever_scaled and not self.rule.min_scale == self.rule.max_scale == 1:
+            usage.ever_scaled = True
             warn_of_unscaled_loss("optimizer.scale_loss(loss)")
 
-    def _step(self, grads: list[Any], variables: list[Any], sound: Scalar = True) -> None:
-        """Take or skip one step. Unless `sound`, it overflowed before these gradients."""
-        grads = [None if g is None else backend.canonical(g) for g in grads]
-        given = [i for i, g in enumerate(grads) if g is not None]
-        scaled = [i for i in given if not is_overwritten(variables[i])]
-
-        def pick(indices: Iterable[int]) -> tuple[list[Any], list[Any]]:
-            return [grads[i] for i in indices], [variables[i] for i in indices]
-
-        norm = backend.norm(*pick(scaled))
-        if len(scaled) < len(given):  # The others must be finite, but their size says nothing.
-            norm += 0 * backend.norm(*pick(sorted({*given} - {*scaled})))
-        observation = Observation(
-            norm if sound is True else backend.xp.where(sound, norm, math.inf)
-        )
-        state = self._scaler.read()
-
-        def update() -> None:
-            unscaled = dict(
-                zip(scaled, backend.unscale_for(*pick(scaled), state.scale), strict=True)
-            )
-            self.inner_optimizer.apply([unscaled.get(i, g) for i, g in enumerate(grads)], variables)
-
-        inner = self.inner_optimizer
-        touched = [*_internals.trained_variables(inner), *inner.variables]
-        backend.run_if(machine.accepts(state.scale, observation), update, touched)
-        self._scaler.write(backend.advance(self._rule, state, observation))
-
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Swap in the EMA weights, if there are any. `fit` calls this at its end."""
         status = self.status()
-        if self._link.model is None:  # Without `prepare`, this is the one chance to speak up.
+        if self.scaler.model is None:  # Without `prepare`, this is the one chance to speak up.
             try:
                 status.check()
             except StallError as stall:
@@ -398,24 +365,43 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     # Serialization
 
     def get_config(self) -> dict[str, Any]:
-        options = self._link.options
-        return {
-            "version": _state.FORMAT_VERSION,
+        options = self.scaler.options
+        config = {
             "name": self.name,
-            "inner_optimizer": _internals.portable_config(self.inner_optimizer),
-            "rule": settings.rule_to_dict(self._rule),
+            "inner_optimizer": _compat.portable_config(self.inner_optimizer),
+            "rule": settings.rule_to_dict(self.rule),
             "prepared": options and dataclasses.asdict(options),
         }
+        return formats.KERAS_OPTIMIZER.write(config)
 
     @classmethod
     def from_config(
-        cls, config: dict[str, Any], custom_objects: Any = None
+        cls, config: formats.Stored, custom_objects: dict[str, object] | None = None
     ) -> "LossScaleOptimizer":
-        config = dict(config)
-        version = config.pop("version", _state.FORMAT_VERSION)
-        checks.format_version("The optimizer's config", version, _state.FORMAT_VERSION)
+        config = formats.KERAS_OPTIMIZER.read({"version": 1, **config})  # The stock one has none.
         inner = keras.saving.deserialize_keras_object(config.pop("inner_optimizer"), custom_objects)
         rule, prepared = config.pop("rule", None), config.pop("prepared", None)
         optimizer = cls(inner, rule=rule and settings.rule_from_dict(rule), **config)
-        optimizer._link.options = prepared and settings.StepOptions.from_dict(prepared)
+        optimizer.scaler.options = prepared and settings.StepOptions.from_dict(prepared)
         return optimizer
+
+
+def wrapped(optimizer: keras.Optimizer, rule: Rule | None) -> LossScaleOptimizer:
+    """Wrap a bare optimizer, or take over from the stock wrapper with its settings and scale."""
+    if isinstance(optimizer, LossScaleOptimizer):
+        return optimizer
+    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        wrapper = LossScaleOptimizer(optimizer, rule=rule, name="loss_scale_optimizer")
+    else:
+        inner, steps = optimizer.inner_optimizer, optimizer.dynamic_growth_steps
+        if rule is None:
+            chosen = None if steps == _STOCK_GROWTH_STEPS else steps
+            rule = settings.choose_rule(None, optimizer.initial_scale, growth_interval=chosen)
+        wrapper = LossScaleOptimizer(inner, rule=rule, name=optimizer.name)
+        if optimizer.built:
+            scale, calm = float(optimizer.dynamic_scale), int(optimizer.step_counter)
+            if scale != optimizer.initial_scale or calm:
+                wrapper.scaler.adopt(machine.start(rule, scale)._replace(calm=calm))
+    if wrapper.inner_optimizer.built:
+        wrapper.build(_compat.trained_variables(wrapper.inner_optimizer))
+    return wrapper

@@ -3,37 +3,38 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 from keras import ops, tree
 
+from halfstep.core.state import Tensor
 from halfstep.diagnosis.ranges import Range, measure
-from halfstep.diagnosis.trace import Event, Layer, Probe, Trace, smallest_epsilon
-from halfstep.keras import _internals, _layers
-from halfstep.keras._backends import backend
+from halfstep.diagnosis.trace import Batch, Event, Layer, Probe, Trace, smallest_epsilon
+from halfstep.keras import _compat, _layers, _policies
+from halfstep.keras._backends import autodiff, gradients, state
+from halfstep.keras._backends.base import Function
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Tensor) -> bool:
     is_array = ops.is_tensor(x) or isinstance(x, np.ndarray | keras.Variable)
     return is_array and keras.backend.is_float_dtype(x.dtype)
 
 
-def _numpy(x: Any) -> np.ndarray:
+def _numpy(x: Tensor) -> np.ndarray:
     array = np.asarray(ops.convert_to_numpy(x))
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-def _is_random(layer: Any) -> bool:
-    parts = _internals.all_layers(layer) if _layers.is_leaf(layer) else [layer]
-    return any(map(_internals.draws_random_numbers, parts))
+def _is_random(layer: keras.Layer) -> bool:
+    parts = _compat.all_layers(layer) if _layers.is_leaf(layer) else [layer]
+    return any(map(_compat.draws_random_numbers, parts))
 
 
 class ModelProbe(Probe):
     pins_inherit = False
 
-    def __init__(self, model: Any, loss_fn: Any) -> None:
+    def __init__(self, model: keras.Model, loss_fn: object) -> None:
         if not isinstance(model, keras.Model):
             raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
         if loss_fn is None and not model.compiled:
@@ -42,25 +43,25 @@ class ModelProbe(Probe):
         self._latest_input: dict[str, tuple[int, ...]] = {}
 
     @staticmethod
-    def _loss_of(model: Any, loss_fn: Any) -> Callable[[Any], Any]:
+    def _loss_of(model: keras.Model, loss_fn: object) -> Callable[[Batch], Tensor]:
         if inspect.isfunction(loss_fn) and {"model", "batch"} & {
             *inspect.signature(loss_fn).parameters
         }:
             return lambda batch: loss_fn(model, batch)
-        chosen = loss_fn and _internals.loss_object(loss_fn)
+        chosen = _compat.loss_object(loss_fn) if loss_fn else None
 
-        def loss(batch: Any) -> Any:
+        def loss(batch: Batch) -> Tensor:
             x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
             y_pred = model(x, training=True)
             if chosen is None:
-                return _internals.compute_loss(model, x, y, y_pred, weight, training=True)
+                return _compat.compute_loss(model, x, y, y_pred, weight, training=True)
             return sum(map(ops.sum, model.losses), chosen(y, y_pred, weight))
 
         return loss
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Batch) -> None:
         model = self._model
-        if not all(layer.built for layer in _internals.all_layers(model)):
+        if not all(layer.built for layer in _compat.all_layers(model)):
             x = keras.utils.unpack_x_y_sample_weight(batch)[0]
             model(
                 tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype), self._tensors(x))
@@ -70,8 +71,8 @@ class ModelProbe(Probe):
             self.layers = {p: self._describe(p, parent, x) for p, parent, x in _layers.walk(model)}
 
     @staticmethod
-    def _tensors(batch: Any) -> Any:
-        def convert(x: Any) -> Any:
+    def _tensors(batch: Batch) -> Tensor:
+        def convert(x: Tensor) -> Tensor:
             x = x if x is None or ops.is_tensor(x) else np.asarray(x)
             wide = isinstance(x, np.ndarray) and x.dtype == np.float64
             return x if x is None else ops.convert_to_tensor(x, "float32" if wide else None)
@@ -79,10 +80,10 @@ class ModelProbe(Probe):
         return tree.map_structure(convert, batch)
 
     @staticmethod
-    def _own(layer: Any) -> list[Any]:
-        return layer.weights if _layers.is_leaf(layer) else _internals.own_weights(layer)
+    def _own(layer: keras.Layer) -> list[keras.Variable]:
+        return layer.weights if _layers.is_leaf(layer) else _compat.own_weights(layer)
 
-    def _describe(self, path: str, parent: str | None, layer: Any) -> Layer:
+    def _describe(self, path: str, parent: str | None, layer: keras.Layer) -> Layer:
         casts = layer.autocast and not isinstance(layer, keras.Function)
         return Layer(
             path=path,
@@ -102,68 +103,61 @@ class ModelProbe(Probe):
             for weight in filter(_is_float, self._own(layer)):
                 yield path, weight.name, weight.trainable, _numpy(weight)
 
-    def inputs(self, batch: Any) -> list[np.ndarray]:
+    def inputs(self, batch: Batch) -> list[np.ndarray]:
         return [_numpy(x) for x in tree.flatten(batch) if _is_float(x)]
 
     @contextlib.contextmanager
     def _precision(self, float32: Collection[str] | None) -> Iterator[None]:
         """Set the dtypes, and put back those and all that a stateless scope does not cover."""
-        model, buffers = self._model, backend.buffers(self._model)
+        model, buffers = self._model, state.buffers(self._model)
         with contextlib.ExitStack() as undo:
-            undo.enter_context(_layers.precision_kept(model))
-            undo.callback(backend.restore, buffers, backend.copy(buffers))
-            undo.callback(backend.bookmark_randomness([]))
+            undo.enter_context(_policies.precision_kept(model))
+            undo.callback(state.restore, buffers, state.copy(buffers))
+            undo.callback(state.bookmark_randomness([]))
             if float32 is None:
-                _layers.use_float32(model)
+                _policies.use_float32(model)
             else:
-                _layers.use_float16(model, float32)
+                _policies.use_float16(model, float32)
             yield
 
-    def run(self, batch: Any, trace: Trace, float32: Collection[str] | None) -> None:
-        def note_loss(value: Any) -> None:
+    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+        def note_loss(value: Tensor) -> None:
             trace.loss = float(_numpy(value))
 
-        def scaled_loss() -> Any:
+        def scaled_loss() -> Tensor:
             loss = ops.cast(ops.sum(self._loss(batch)), "float32")
-            return backend.tap(loss, note_loss, lambda _: None) * trace.scale
+            return autodiff.tap(loss, note_loss, lambda _: None) * trace.scale
 
         batch = self._tensors(batch)
         owners = {id(w): path for path, layer in self._by_path.items() for w in self._own(layer)}
         variables = self._model.trainable_variables
-        with self._precision(float32), self._watching(trace), _internals.random_in_float32():
-            grads = backend.gradients(scaled_loss, variables)
+        with self._precision(float32), self._watching(trace), _compat.random_in_float32():
+            grads = autodiff.gradients(scaled_loss, variables)
         for variable, grad in zip(variables, grads, strict=True):
             if grad is not None:
-                trace.saw_weight_gradient(owners[id(variable)], _numpy(backend.dense(grad)))
+                trace.saw_weight_gradient(owners[id(variable)], _numpy(gradients.dense(grad)))
 
-    @contextlib.contextmanager
-    def _watching(self, trace: Trace) -> Iterator[None]:
-        """Tap the layers' calls. Only `Layer.__call__` sees inputs before they are cast."""
-        paths, call = (
-            {id(layer): path for path, layer in self._by_path.items()},
-            keras.Layer.__call__,
-        )
+    def _watching(self, trace: Trace) -> contextlib.AbstractContextManager[None]:
+        """Tap the layers' calls."""
+        paths = {id(layer): path for path, layer in self._by_path.items()}
 
-        def tapped(event: Event, values: Any) -> Any:
-            def tap(x: Any) -> Any:
+        def tapped(event: Event, values: Batch) -> Batch:
+            def tap(x: Tensor) -> Tensor:
                 if not (ops.is_tensor(x) and _is_float(x)):
                     return x
                 listeners = (
                     lambda v: event.saw_value(_numpy(v)),
                     lambda g: event.saw_gradient(_numpy(g)),
                 )
-                return _internals.copy_mask(x, backend.tap(x, *listeners))
+                return _compat.copy_mask(x, autodiff.tap(x, *listeners))
 
             return tree.map_structure(tap, values)
 
-        def watched(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        def watched(call: Function, layer: keras.Layer, *args: Tensor, **kwargs: Tensor) -> Batch:
             if (path := paths.get(id(layer))) is None:
                 return call(layer, *args, **kwargs)
-            if (
-                len(args) == 1
-                and _is_float(args[0])
-                and not any(map(_is_float, tree.flatten(kwargs)))
-            ):
+            floats = [x for x in (*args, *tree.flatten(kwargs)) if _is_float(x)]
+            if len(args) == len(floats) == 1 and floats[0] is args[0]:
                 self._latest_input[path] = tuple(args[0].shape)
             entry = trace.enter(path)
             args, kwargs = tapped(entry, (args, kwargs))
@@ -171,11 +165,7 @@ class ModelProbe(Probe):
             outputs = call(layer, *args, **kwargs)
             return tapped(trace.leave(path, _is_random(layer)), outputs)
 
-        keras.Layer.__call__ = watched
-        try:
-            yield
-        finally:
-            keras.Layer.__call__ = call
+        return _compat.LAYER_CALL.through(watched)
 
     def on_zeros(self, path: str, half: bool) -> Range | None:
         if path not in self._latest_input:

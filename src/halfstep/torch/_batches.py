@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from halfstep.core.state import Tensor as Array
+from halfstep.step.engine import Batch
 
-def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+
+def map_arrays(function: Callable[[Array], object], tree: Batch) -> Batch:
     """Apply `function` to each tensor or array in nested sequences, mappings and dataclasses.
 
     A container is copied only if something in it changes.
@@ -38,10 +41,10 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     return result
 
 
-def arrays_in(tree: Any) -> list[Any]:
+def arrays_in(tree: Batch) -> list[Array]:
     found = []
 
-    def collect(array: Any) -> Any:
+    def collect(array: Array) -> Array:
         found.append(array)
         return array
 
@@ -49,10 +52,8 @@ def arrays_in(tree: Any) -> list[Any]:
     return found
 
 
-def split(batch: Any, steps: int) -> list[tuple[Any, float]]:
+def split(batch: Batch, steps: int) -> list[tuple[Batch, float]]:
     """Micro-batches, each with its share of the examples."""
-    if steps == 1:
-        return [(batch, 1.0)]
     sizes = {len(array) for array in arrays_in(batch) if array.ndim}
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(
@@ -64,5 +65,5 @@ def split(batch: Any, steps: int) -> list[tuple[Any, float]]:
     return [(_slice(batch, part[0], part[-1] + 1), len(part) / size) for part in parts]
 
 
-def _slice(batch: Any, start: int, stop: int) -> Any:
+def _slice(batch: Batch, start: int, stop: int) -> Batch:
     return map_arrays(lambda x: x[start:stop] if x.ndim else x, batch)

@@ -8,10 +8,17 @@ from torch import Tensor, nn
 
 from halfstep._arrays import torch as arrays
 from halfstep.core.state import Scalar
+from halfstep.torch import _compat
 
 
 def _join(tensors: list[Tensor]) -> Tensor:
     return torch.cat([arrays.local(t.detach()).reshape(-1) for t in tensors])
+
+
+def _can_change(buffer: Tensor) -> bool:
+    if buffer.is_sparse or nn.parameter.is_lazy(buffer):
+        return False
+    return buffer.is_contiguous() or 0 not in buffer.stride()  # An expanded one is read-only.
 
 
 class Buffers:
@@ -19,8 +26,9 @@ class Buffers:
 
     def __init__(self, model: nn.Module) -> None:
         self._groups: dict[object, list[tuple[nn.Module, str, Tensor]]] = defaultdict(list)
-        for module, name, buffer in arrays.buffer_slots(model):
-            self._groups[buffer.device, buffer.dtype].append((module, name, buffer))
+        for module, name, buffer in _compat.buffer_slots(model):
+            if _can_change(buffer):
+                self._groups[buffer.device, buffer.dtype].append((module, name, buffer))
         self._saved = [_join([slot[2] for slot in group]) for group in self._groups.values()]
 
     def restore(self) -> None:

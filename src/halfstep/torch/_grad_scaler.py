@@ -10,26 +10,30 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
-from halfstep.core import machine, settings
+from halfstep._arrays.torch import Group
+from halfstep.core import formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.sam import SAM
 from halfstep.core.state import Observation, Outcome, Scalar, State
 from halfstep.core.status import Status, status_of
-from halfstep.torch import _sam, _scaler
+from halfstep.step import program
+from halfstep.step.engine import Logs
+from halfstep.torch import _scaler
 from halfstep.torch._buffers import Buffers
+from halfstep.torch._engine import Part, TorchEngine
 
 _STOCK_SCALE = 2.0**16
 _CLASSIC = ("growth_factor", "backoff_factor", "growth_interval")
 
 
 @dataclasses.dataclass
-class _Turn:
+class _Progress:
     """One optimizer's progress since the last `update`."""
 
-    total: Scalar = None  # The sum of ballots, once the gradients are measured.
+    total: Scalar = None  # The sum of squares over all ranks, once the gradients are measured.
     unscaled: bool = False
     stepped: bool = False
-    sound: Scalar = True  # Whether SAM's first passes were free of overflow.
+    overflowed: Scalar = False  # In one of SAM's first passes.
     buffers: Buffers | None = None  # As they were before SAM's passes.
 
 
@@ -60,7 +64,7 @@ class GradScaler(torch.amp.GradScaler):
         enabled: bool = True,
         *,
         rule: Rule | None = None,
-        process_group: Any = None,
+        process_group: Group = None,
     ) -> None:
         super().__init__(device, enabled=enabled)
         if init_scale is None and rule is None:
@@ -69,12 +73,12 @@ class GradScaler(torch.amp.GradScaler):
         chosen = settings.choose_rule(rule, init_scale, **classic) if self._enabled else Fixed(1)
         self._scaler = _scaler.Scaler(chosen, process_group)
         self._rule_was_given = rule is not None
-        self._turns: dict[int, _Turn] = {}
+        self._progress: dict[int, _Progress] = {}
         self._checked_for: dict[int, int] = {}  # By optimizer: how many gradients it had then.
-        # NaN if a loss was not finite: since the last `update`, and in the step before it.
-        self._witness: Scalar = None
-        self._last_witness: Scalar = None
-        self._witness_is_shared = True
+        # Zero, or NaN if a loss was not finite: since the last `update`, and in the step before it.
+        self._loss_check: Scalar = None
+        self._last_loss_check: Scalar = None
+        self._loss_check_is_shared = True
 
     @property
     def rule(self) -> Rule:
@@ -95,16 +99,16 @@ class GradScaler(torch.amp.GradScaler):
             if self._scaler.scale is None:
                 self._lazy_init_scale_growth_tracker(outputs.device)
             if outputs.ndim == 0:
-                witness = arrays.local(outputs.detach()).to(self._scaler.scale.device) * 0  # type: ignore[union-attr]
-                self._witness = witness if self._witness is None else self._witness + witness
+                check = arrays.local(outputs.detach()).to(self._scaler.scale.device) * 0  # type: ignore[union-attr]
+                self._loss_check = check if self._loss_check is None else self._loss_check + check
             return arrays.widen(outputs) * self._scaler.scale_on(outputs.device)
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
             raise ValueError(f"Expected a tensor, or an iterable of tensors. Received: {outputs!r}")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
-    def _turn(self, optimizer: Optimizer) -> _Turn:
-        return self._turns.setdefault(id(optimizer), _Turn())
+    def _progress_of(self, optimizer: Optimizer) -> _Progress:
+        return self._progress.setdefault(id(optimizer), _Progress())
 
     def _measure(self, optimizer: Optimizer, verb: str) -> list[Tensor]:
         grads = _scaler.gradients(optimizer)
@@ -118,10 +122,10 @@ class GradScaler(torch.amp.GradScaler):
                     "`scaler.scale(loss).backward()` first."
                 )
             self._lazy_init_scale_growth_tracker(torch.device(self._device))  # To vote.
-        turn = self._turn(optimizer)
-        turn.total = self._scaler.measure(grads)
-        if turn.sound is not True:
-            turn.total = torch.where(turn.sound, turn.total, turn.total + math.inf)
+        progress = self._progress_of(optimizer)
+        progress.total = self._scaler.measure(grads)
+        if progress.overflowed is not False:
+            progress.total = torch.where(progress.overflowed, math.inf, progress.total)
         return grads
 
     @torch.compiler.disable
@@ -130,15 +134,15 @@ class GradScaler(torch.amp.GradScaler):
         """Unscale the optimizer's gradients in place, to clip or inspect them. Does not wait."""
         if not self._enabled:
             return
-        turn = self._turn(optimizer)
-        if turn.stepped:
+        progress = self._progress_of(optimizer)
+        if progress.stepped:
             raise RuntimeError("unscale_() is being called after step().")
-        if turn.unscaled:
+        if progress.unscaled:
             raise RuntimeError(
                 "unscale_() has already been called on this optimizer since the last update()."
             )
         self._scaler.unscale_(self._measure(optimizer, "unscale_"))
-        turn.unscaled = True
+        progress.unscaled = True
 
     @torch.compiler.disable
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -150,19 +154,21 @@ class GradScaler(torch.amp.GradScaler):
             return optimizer.step(*args, **kwargs)
         if "closure" in kwargs:
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
-        turn, scaler = self._turn(optimizer), self._scaler
-        if turn.stepped:
+        progress, scaler = self._progress_of(optimizer), self._scaler
+        if progress.stepped:
             raise RuntimeError("step() has already been called since the last update().")
-        if not turn.unscaled:
+        if not progress.unscaled:
             with torch.no_grad():
                 self._measure(optimizer, "step")
-        turn.total = _scaler.verdict_for(optimizer, turn.total)
-        accepted = scaler.accepts(Observation(turn.total**0.5))
-        if turn.buffers is not None:
-            turn.buffers.keep_finite_if(accepted)
-        divisor = None if turn.unscaled else scaler.scale
+        progress.total = _scaler.verdict_for(optimizer, progress.total)
+        accepted = machine.accepts(
+            scaler.state_beside(progress.total).scale, Observation(progress.total**0.5)
+        )
+        if progress.buffers is not None:
+            progress.buffers.keep_finite_if(accepted)
+        divisor = None if progress.unscaled else scaler.scale
         result = scaler.step(optimizer, accepted, divisor, *args, **kwargs)
-        turn.stepped = True
+        progress.stepped = True
         return result
 
     @torch.compiler.disable
@@ -177,16 +183,19 @@ class GradScaler(torch.amp.GradScaler):
         if not self._enabled:
             return
         scaler = self._scaler
-        totals = [turn.total for turn in self._turns.values() if turn.total is not None]
+        totals = [
+            progress.total for progress in self._progress.values() if progress.total is not None
+        ]
         if new_scale is None and not totals:
             raise AssertionError("update() was called before step(): no gradients were checked.")
         if new_scale is not None:
             new_scale, calm = self._checked(new_scale), self._get_growth_tracker()
-        self._turns, self._last_witness, self._witness = {}, self._witness, None
-        self._witness_is_shared = arrays.world_size(scaler.group) == 1
+        self._progress, self._last_loss_check, self._loss_check = {}, self._loss_check, None
+        self._loss_check_is_shared = arrays.world_size(scaler.group) == 1
         if totals:
-            totals = [arrays.peek(t) if isinstance(t, Tensor) else t for t in totals]
-            scaler.advance(Observation(sum(totals[1:], totals[0]) ** 0.5))
+            totals = [arrays.number_if_on_cpu(t) if isinstance(t, Tensor) else t for t in totals]
+            state = scaler.state_beside(total := sum(totals[1:], totals[0]))
+            scaler.store(machine.advance(scaler.xp, self.rule, state, Observation(total**0.5)))
         if new_scale is not None:
             scaler.replace(scaler.host_state()._replace(scale=new_scale, calm=calm))
         scaler.poll(self._polled_state)
@@ -200,26 +209,26 @@ class GradScaler(torch.amp.GradScaler):
             )
         return scale
 
-    def _worded_state(self) -> State:
+    def _state_with_cause(self) -> State:
         """The state, with a skip put down to the loss if all ranks know that it was not finite."""
-        state, witness = self._scaler.host_state(), self._last_witness
-        known = self._witness_is_shared and witness is not None
-        if known and not machine.was_applied(state) and math.isnan(witness):
+        state, check = self._scaler.host_state(), self._last_loss_check
+        known = self._loss_check_is_shared and check is not None
+        if known and not machine.was_applied(state) and math.isnan(check):
             return state._replace(outcome=Outcome.NON_FINITE_LOSS)
         return state
 
     def _polled_state(self) -> State:
         scaler = self._scaler
-        if not self._witness_is_shared and scaler.host_state().stalled:
+        if not self._loss_check_is_shared and scaler.host_state().stalled:
             # All ranks get here on the same step, and should name the same cause.
-            witness = torch.zeros_like(self._scale) + (self._last_witness or 0.0)  # type: ignore[arg-type]
-            self._last_witness = arrays.sum_over_ranks(witness, scaler.group)
-            self._witness_is_shared = True
-        return self._worded_state()
+            check = torch.zeros_like(self._scale) + (self._last_loss_check or 0.0)  # type: ignore[arg-type]
+            self._last_loss_check = arrays.sum_over_ranks(check, scaler.group)
+            self._loss_check_is_shared = True
+        return self._state_with_cause()
 
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
-        return status_of(self._worded_state())
+        return status_of(self._state_with_cause())
 
     def sam_backward(
         self, loss_fn: Callable[[], Tensor], model: nn.Module, optimizer: Optimizer, sam: SAM
@@ -236,17 +245,20 @@ class GradScaler(torch.amp.GradScaler):
             raise TypeError(f"`sam` must be halfstep.SAM(...). Received: sam={sam!r}")
         before = Buffers(model)
 
-        def backward(_: bool) -> Tensor:
+        def backward(_: Part) -> Logs:
             loss = loss_fn()
             self.scale(loss).backward()
-            return loss.detach()
+            return {"loss": loss.detach()}
 
-        params = _scaler.parameters(optimizer)
-        passes = _sam.two_passes(sam, model, params, backward, self._scaler.group)
+        engine = TorchEngine(model, optimizer, backward, self._scaler.group, repeats_passes=True)
+        result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
         if self._enabled:
-            turn = self._turn(optimizer)
-            turn.sound, turn.buffers = passes.sound & turn.sound, turn.buffers or before
-        return passes.first
+            progress = self._progress_of(optimizer)
+            progress.overflowed, progress.buffers = (
+                result.overflowed | progress.overflowed,
+                progress.buffers or before,
+            )
+        return result.logs["loss"]
 
     # The stock class's settings. Under another rule they read as its defaults.
 
@@ -298,7 +310,7 @@ class GradScaler(torch.amp.GradScaler):
             "halfstep": ours,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Load this class's state or the stock one's, with its settings unless `rule` was given."""
         if not self._enabled:
             return
@@ -315,11 +327,11 @@ class GradScaler(torch.amp.GradScaler):
         self._scaler.replace(state, None if self._rule_was_given else rule)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._turns:
+        if self._progress:
             raise AssertionError("A GradScaler can be pickled only between update() and a step.")
         return {"device": self._device, "enabled": self._enabled, "state": self.state_dict()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: formats.Stored) -> None:
         GradScaler.__init__(self, state["device"], enabled=state["enabled"])
         self.load_state_dict(state["state"])
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 
 from halfstep._arrays import torch as arrays
 from halfstep.diagnosis.ranges import Range, measure
-from halfstep.diagnosis.trace import ROOT, Event, Layer, Probe, Trace, smallest_epsilon
-from halfstep.torch import _repair
+from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Trace, smallest_epsilon
+from halfstep.torch import _compat, _precision
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._buffers import Buffers
 
@@ -21,7 +20,7 @@ _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _UNITS = (nn.MultiheadAttention,)
 
 
-def _floats(tree: Any) -> list[Tensor]:
+def _floats(tree: Batch) -> list[Tensor]:
     return [x for x in arrays_in(tree) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
@@ -52,19 +51,19 @@ def _describe(path: str, module: nn.Module) -> Layer:
 
 def _stays_float32(module: nn.Module) -> bool:
     lookups = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm)
-    return isinstance(module, lookups) or isinstance(module.forward, _repair.Float32Forward)
+    return isinstance(module, lookups) or _precision.is_pinned(module)
 
 
 class ModelProbe(Probe):
     pins_inherit = True
 
-    def __init__(self, model: nn.Module, loss_fn: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., object]) -> None:
         self._model, self._loss_fn = model, loss_fn
-        self._modules = _repair.modules(model)
+        self._modules = _precision.modules(model)
         self._devices = {p.device for p in model.parameters()} or {torch.device("cpu")}
         self._latest_input: dict[str, tuple[torch.Size, torch.dtype, torch.device]] = {}
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Batch) -> None:
         if any(map(nn.parameter.is_lazy, self._model.parameters())):
             raise ValueError("The model has lazy modules. Run it once, so that they get weights.")
         self.layers = {path: _describe(path, module) for path, module in self._modules.items()}
@@ -78,7 +77,7 @@ class ModelProbe(Probe):
                 if tensor.is_floating_point():
                     yield path, name, tensor.requires_grad, _numpy(tensor)
 
-    def inputs(self, batch: Any) -> list[np.ndarray]:
+    def inputs(self, batch: Batch) -> list[np.ndarray]:
         return [_numpy(x) for x in _floats(map_arrays(torch.as_tensor, batch))]
 
     @contextlib.contextmanager
@@ -92,21 +91,21 @@ class ModelProbe(Probe):
                 for module in self._model.modules():
                     undo.callback(setattr, module, "training", module.training)
                 self._model.train()
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(_compat.EAGER)
             undo.enter_context(getattr(self._model, "no_sync", contextlib.nullcontext)())
             yield undo
 
-    def _autocast(self, half: bool) -> Any:
+    def _autocast(self, half: bool) -> torch.autocast:
         return torch.autocast(next(iter(self._devices)).type, torch.float16, half)
 
-    def run(self, batch: Any, trace: Trace, float32: Collection[str] | None) -> None:
+    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
         owners = {
             p: path for path, m in reversed(self._modules.items()) for p in m.parameters(False)
         }
         with self._training() as undo, torch.enable_grad():
             for path in float32 or ():
-                if _repair.pin(self._modules[path]):
-                    undo.callback(_repair.unpin, self._modules[path])
+                if _precision.pin(self._modules[path]):
+                    undo.callback(_precision.unpin, self._modules[path])
             # The hooks go before the backward pass, where checkpointing would call them again.
             with contextlib.ExitStack() as hooks, self._autocast(float32 is not None):
                 self._watch(trace, hooks, undo)
@@ -131,7 +130,7 @@ class ModelProbe(Probe):
             states.append(arrays.random_states(self._devices))
             return not all(map(torch.equal, states.pop(0).values(), states[0].values()))
 
-        def tap(event: Event, tree: Any) -> None:
+        def tap(event: Event, tree: Batch) -> None:
             for tensor in _floats(tree):
                 event.saw_value(_numpy(tensor))
                 if tensor.requires_grad and self.layers[event.path].is_leaf:
@@ -139,12 +138,12 @@ class ModelProbe(Probe):
                         tensor.register_hook(functools.partial(_saw_gradient, event))
                     )
 
-        def enter(path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        def enter(path: str, _: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
             tap(trace.enter(path, drew()), (args, kwargs))
             if len(args) == 1 and not kwargs and _floats(args[:1]) and isinstance(args[0], Tensor):
                 self._latest_input[path] = args[0].shape, args[0].dtype, args[0].device
 
-        def leave(path: str, _: nn.Module, args: Any, output: Any) -> None:
+        def leave(path: str, _: nn.Module, args: object, output: object) -> None:
             tap(trace.leave(path, drew()), output)
 
         for path, module in self._modules.items():
@@ -180,6 +179,6 @@ def _saw_gradient(event: Event, gradient: Tensor | None) -> None:
         event.saw_gradient(_numpy(gradient))
 
 
-def _private(x: Any) -> Any:
+def _private(x: object) -> object:
     """A copy, which a model may change in place, or give a gradient."""
     return x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x

@@ -1,6 +1,6 @@
 """What `GradScaler` and `Trainer` share: measure the gradients, apply or skip, keep the state."""
 
-import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
-from halfstep.core import checks, machine, settings
+from halfstep._arrays.torch import Group
+from halfstep.core import checks, formats, machine, settings
 from halfstep.core.rules import Rule
-from halfstep.core.state import FLOAT_FIELDS, HOST, Observation, Scalar, State
+from halfstep.core.state import FLOAT_FIELDS, HOST, Namespace, Observation, Scalar, State
 from halfstep.core.status import Watch
-
-_FORMAT_VERSION = 1
+from halfstep.step.engine import Pass, Updater
+from halfstep.torch._compat import takes_scale
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -31,17 +32,7 @@ def refuse_float16(named: dict[str, Tensor]) -> None:
     checks.no_float16_weights(half, "call `model.float()`, and run it under `torch.autocast`")
 
 
-def takes_scale(optimizer: Optimizer) -> bool:
-    """Whether the optimizer can unscale and skip inside its own kernel, as fused ones do."""
-    if not getattr(optimizer, "_step_supports_amp_scaling", False):
-        return False
-    # An older protocol hands the optimizer the stock scaler, whose private state it then reads.
-    return type(optimizer).__module__.startswith("torch.optim") or (
-        "grad_scaler" not in inspect.signature(optimizer.step).parameters
-    )
-
-
-def _can_skip_blind(optimizer: Optimizer) -> bool:
+def _skips_on_device(optimizer: Optimizer) -> bool:
     """Whether the optimizer can be left to skip a step without the host knowing.
 
     Not in a step that creates its slots: a skipped fused SGD leaves its momentum uninitialized.
@@ -55,9 +46,9 @@ def _can_skip_blind(optimizer: Optimizer) -> bool:
 
 
 def verdict_for(optimizer: Optimizer, total: Tensor, must_know: bool = False) -> Scalar:
-    """The sum of ballots: left on the device if the optimizer can do without the host's knowing."""
-    total = arrays.peek(total)
-    if isinstance(total, Tensor) and (must_know or not _can_skip_blind(optimizer)):
+    """The sum over ranks: left on the device if the optimizer can do without the host's knowing."""
+    total = arrays.number_if_on_cpu(total)
+    if isinstance(total, Tensor) and (must_know or not _skips_on_device(optimizer)):
         return total.item()
     return total
 
@@ -68,7 +59,7 @@ class Scaler:
     `scale` is always a tensor, on the device, and is updated in place.
     """
 
-    def __init__(self, rule: Rule, group: Any = None) -> None:
+    def __init__(self, rule: Rule, group: Group = None) -> None:
         self.rule, self.group = rule, group
         self.state = machine.start(rule)
         self.scale: Tensor | None = None
@@ -89,12 +80,13 @@ class Scaler:
 
     def replace(self, state: State, rule: Rule | None = None) -> None:
         self.rule = rule or self.rule
-        self._store(machine.adopt(self.rule, state))
+        self.store(machine.adopt(self.rule, state))
         self._watch.reset()
 
-    def _store(self, state: State) -> None:
+    def store(self, state: State) -> None:
         if isinstance(state.scale, Tensor):
             assert self.scale is not None
+            state = self._as_tensors(state)
             self.scale.copy_(state.scale)
         else:
             state = machine.in_float32(state)
@@ -104,17 +96,24 @@ class Scaler:
         self.state = state
 
     def measure(self, grads: list[Tensor], loss_finite: Scalar = True) -> Tensor:
-        """The sum of every rank's ballot, for `machine.tally`. One collective, and no wait."""
+        """The total for `machine.observation_from_sum`. One collective, and no wait."""
         assert self.scale is not None
         ranks = arrays.world_size(self.group)
         share = arrays.squares(grads, self.scale.device, ranks)
         if ranks == 1 and loss_finite is True:
             return share
-        return arrays.sum_over_ranks(machine.ballot(torch, share, loss_finite), self.group)
+        return arrays.sum_over_ranks(machine.summand(torch, share, loss_finite), self.group)
 
-    def accepts(self, observation: Observation) -> Scalar:
-        on_device = isinstance(observation.norm, Tensor)
-        return machine.accepts(self.scale if on_device else self.host_state().scale, observation)
+    @property
+    def xp(self) -> Namespace:
+        return torch if isinstance(self.state.scale, Tensor) else HOST
+
+    def state_beside(self, total: Scalar) -> State:
+        """Move the state to the device or to the host, wherever `total` is, and return it."""
+        self.state = (
+            self._as_tensors(self.state) if isinstance(total, Tensor) else self.host_state()
+        )
+        return self.state
 
     def unscale_(self, grads: list[Tensor], divisor: Tensor | None = None) -> None:
         divisor = self.scale if divisor is None else divisor
@@ -123,35 +122,30 @@ class Scaler:
 
     def step(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         accepted: Scalar,
         divisor: Tensor | None,
         /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         """Divide the gradients by `divisor`, if given, and step, unless not `accepted`."""
         if accepted is False:
             return None
+        step: Callable[..., object] = optimizer.step
         if not takes_scale(optimizer):
             if divisor is not None:
                 self.unscale_(gradients(optimizer), divisor)
-            return optimizer.step(*args, **kwargs)
-        own = getattr(optimizer, "grad_scale", None)
-        optimizer.grad_scale = own if divisor is None else divisor if own is None else divisor * own
-        optimizer.found_inf = None if accepted is True else (~accepted).float()
+            return step(*args, **kwargs)
+        if (own := getattr(optimizer, "grad_scale", None)) is not None:
+            divisor = own if divisor is None else divisor * own
+        fused: Any = optimizer
+        fused.grad_scale = divisor
+        fused.found_inf = None if accepted is True else (~accepted).float()
         try:
-            return optimizer.step(*args, **kwargs)
+            return step(*args, **kwargs)
         finally:
-            del optimizer.grad_scale, optimizer.found_inf
-
-    def advance(self, observation: Observation) -> None:
-        """Move the state on, wherever the observation is."""
-        if not isinstance(observation.norm, Tensor):
-            self._store(machine.advance(HOST, self.rule, self.host_state(), observation))
-            return
-        state = self._as_tensors(self.state)
-        self._store(self._as_tensors(machine.advance(torch, self.rule, state, observation)))
+            del fused.grad_scale, fused.found_inf
 
     def _as_tensors(self, state: State) -> State:
         assert self.scale is not None
@@ -166,22 +160,43 @@ class Scaler:
             )
         )
 
-    def begin_retry(self) -> None:
-        self._store(machine.begin_retry(HOST, self.rule, self.state))
-
-    def poll(self, read: Any = None) -> None:
+    def poll(self, read: Callable[[], State] | None = None) -> None:
         """Count a step, and raise `StallError` if it is time to look and the run has stalled."""
         self._watch.after(1, self.rule, read or self.host_state)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.host_state()._asdict()
-        return {
-            "version": _FORMAT_VERSION,
-            "rule": settings.rule_to_dict(self.rule),
-            "state": state,
-        }
+        content = {"rule": settings.rule_to_dict(self.rule), "state": self.host_state()._asdict()}
+        return formats.TORCH_SCALER.write(content)
 
     @staticmethod
-    def parse(saved: dict[str, Any]) -> tuple[Rule, State]:
-        checks.format_version("The saved loss scaler", saved.get("version"), _FORMAT_VERSION)
-        return settings.rule_from_dict(saved["rule"]), State(**saved["state"])
+    def parse(saved: formats.Stored) -> tuple[Rule, State]:
+        content = formats.TORCH_SCALER.read(saved)
+        return settings.rule_from_dict(content["rule"]), State(**content["state"])
+
+
+class TorchUpdater(Updater):
+    """A scaler with one optimizer. If `must_know`, the host learns the outcome of every step."""
+
+    def __init__(
+        self, scaler: Scaler, optimizer: Optimizer, clip_norm: float | None, must_know: bool
+    ) -> None:
+        self._scaler, self._optimizer, self.rule = scaler, optimizer, scaler.rule
+        self._clip_norm, self._must_know = clip_norm, must_know
+
+    xp = property(lambda self: self._scaler.xp)
+    state = property(lambda self: self._scaler.state, lambda self, new: self._scaler.store(new))
+
+    @torch.no_grad()
+    def observe(self, result: Pass) -> Observation:
+        total = self._scaler.measure(gradients(self._optimizer), result.loss_finite)
+        total = verdict_for(self._optimizer, total, self._must_know)
+        self._scaler.state_beside(total)
+        return machine.observation_from_sum(total)
+
+    def apply(self, result: Pass, observation: Observation, accepted: Scalar) -> None:
+        divisor = self._scaler.scale
+        assert divisor is not None
+        if self._clip_norm is not None:  # The norm is known, so clipping needs no pass of its own.
+            excess = (observation.norm / divisor + 1e-6) / self._clip_norm
+            divisor = divisor * excess.clamp(min=1.0)
+        self._scaler.step(self._optimizer, accepted, divisor)

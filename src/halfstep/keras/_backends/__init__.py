@@ -1,10 +1,10 @@
-"""The few things that `keras.ops` cannot say, for the backend in use."""
+"""The few things that `keras.ops` cannot say, by job, for the backend in use."""
 
 import importlib
 
 import keras
 
-from halfstep.keras._backends.base import Backend
+from halfstep.keras._backends import base
 
 if keras.backend.backend() not in ("jax", "tensorflow", "torch"):
     raise ImportError(
@@ -12,4 +12,12 @@ if keras.backend.backend() not in ("jax", "tensorflow", "torch"):
         "KERAS_BACKEND to jax, tensorflow or torch."
     )
 
-backend: Backend = importlib.import_module(f"{__name__}.{keras.backend.backend()}").BACKEND
+_chosen = importlib.import_module(f"{__name__}.{keras.backend.backend()}")
+
+scalars: base.Scalars = _chosen.Scalars()
+control: base.Control = _chosen.Control()
+gradients: base.Gradients = _chosen.Gradients()
+state: base.ModelState = _chosen.ModelState()
+replicas: base.Replicas = _chosen.Replicas()
+autodiff: base.Autodiff = _chosen.Autodiff()
+Fit: type[base.Fit] = _chosen.Fit

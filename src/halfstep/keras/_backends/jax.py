@@ -1,75 +1,94 @@
 """Keras on JAX, where a stateless scope turns assignments into values."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import keras
+from keras import Variable
 
 from halfstep._arrays import jax as arrays
-from halfstep.core.state import Scalar
-from halfstep.keras import _internals
-from halfstep.keras._backends.base import Backend, Listener, Logs, Poll, Run, scope_for_loss
+from halfstep._arrays.jax import PyTree
+from halfstep._patching import Patch
+from halfstep.core.state import Scalar, Tensor
+from halfstep.keras import _compat
+from halfstep.keras._backends import base
+from halfstep.keras._backends.base import Function, Guard, Listener, Pairs, Poll
+from halfstep.step.engine import Attempt, Logs
+
+T = TypeVar("T")
+
+ModelState, Replicas = base.ModelState, base.Replicas
+
+_ATTENTION = Patch(jax.nn, "dot_product_attention")  # See `_compat.widened_attention`.
 
 
-def _groups(model: Any) -> tuple[list[Any], ...]:
-    """The variables, laid out like the state of Keras's `train_step`."""
-    return (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.optimizer.variables,
-        model.metrics_variables,
-    )
-
-
-def _flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
+def _flat(groups: Sequence[Sequence[T]]) -> list[T]:
     return [item for group in groups for item in group]
 
 
-def _scope(variables: list[Any], values: list[Any]) -> Any:
+def _values(variables: list[Variable]) -> list[jax.Array]:
+    return [v.value for v in variables]
+
+
+def _scope(variables: list[Variable], values: list[jax.Array]) -> keras.StatelessScope:
     return keras.StatelessScope(list(zip(variables, values, strict=True)))
 
 
-def _widened(attention: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    return attention(*map(arrays.widen, (query, key, value)), *args, **kwargs).astype(query.dtype)
-
-
-class _Jax(Backend):
+class Scalars(base.Scalars):
     xp = jnp
     advance = staticmethod(arrays.advance)
+
+
+class Control(base.Control):
     is_frozen = staticmethod(arrays.is_frozen)
     is_traced = staticmethod(arrays.is_traced)  # type: ignore[assignment]
+
+    def may_hold(self, condition: Scalar) -> bool:
+        return True
+
+    def run_if(
+        self, condition: Scalar, update: Callable[[], None], touched: list[Variable]
+    ) -> None:
+        def updated(values: list[jax.Array]) -> list[jax.Array]:
+            with _scope(touched, values):
+                update()
+                return _values(touched)
+
+        if arrays.is_traced(condition):
+            ModelState().restore(touched, jax.lax.cond(condition, updated, list, _values(touched)))
+        else:
+            super().run_if(condition, update, touched)
+
+
+class Gradients(base.Gradients):
     unscale = staticmethod(arrays.unscale)
 
-    def norm(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Scalar:
-        shardings = list(map(_internals.sharding, variables))
+    def norm(self, pairs: Pairs) -> Scalar:
+        gradients, shardings = [g for g, _ in pairs], [_compat.sharding(v) for _, v in pairs]
         if not any(shardings):
             return arrays.observe(gradients).norm  # Which also agrees inside a `shard_map`.
         return jnp.sqrt(arrays.sum_over_shards(arrays.squares, gradients, shardings))
 
-    def sam_squares(self, directions: Iterator[Any], variables: Sequence[Any]) -> Any:
-        shardings = list(map(_internals.sharding, variables))
-        return arrays.sum_over_shards(arrays.sam_squares, list(directions), shardings)
+    def sam_squares(self, directions: Iterator[Tensor], pairs: Pairs) -> tuple[Scalar, Scalar]:
+        shardings = [_compat.sharding(v) for _, v in pairs]
+        return tuple(arrays.sum_over_shards(arrays.sam_squares, list(directions), shardings))
 
-    def gradients(self, loss: Callable[[], Any], variables: list[Any]) -> list[Any]:
-        def pure(values: list[Any]) -> Any:
-            with scope_for_loss(variables, values):
+
+class Autodiff(base.Autodiff):
+    def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
+        def pure(values: list[jax.Array]) -> jax.Array:
+            with base.scope_of(variables, values):
                 return loss()
 
-        # On CPU, XLA cannot differentiate fused attention in float16. That takes its scores in
-        # float32 anyway, so this changes little.
-        attention = jax.nn.dot_product_attention
-        if jax.default_backend() == "cpu":
-            jax.nn.dot_product_attention = functools.partial(_widened, attention)
-        try:
-            return jax.grad(pure)(self.copy(variables))
-        finally:
-            jax.nn.dot_product_attention = attention
+        on_cpu = jax.default_backend() == "cpu"
+        with _ATTENTION.through(_compat.widened_attention) if on_cpu else contextlib.nullcontext():
+            return jax.grad(pure)(_values(variables))
 
-    def tap(self, tensor: Any, on_value: Listener, on_gradient: Listener) -> Any:
-        def telling(listener: Listener, x: Any) -> Any:
+    def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
+        def telling(listener: Listener, x: jax.Array) -> jax.Array:
             if not arrays.is_traced(x):
                 listener(x)
             return x
@@ -80,74 +99,55 @@ class _Jax(Backend):
         )
         return identity(tensor)
 
-    def run_if(self, condition: Scalar, update: Callable[[], None], touched: list[Any]) -> None:
-        def updated(values: list[Any]) -> list[Any]:
-            with _scope(touched, values):
-                update()
-                return self.copy(touched)
 
-        if arrays.is_traced(condition):
-            values = arrays.update_if(condition, updated, list, self.copy(touched))
-            self.restore(touched, values)
-        else:
-            super().run_if(condition, update, touched)
+class Fit(base.Fit):
+    def _groups(self) -> tuple[list[Variable], ...]:
+        """The variables, laid out like the state of Keras's `train_step`."""
+        model = self.model
+        weights = model.trainable_variables, model.non_trainable_variables
+        return *weights, model.optimizer.variables, model.metrics_variables
 
-    def repeat_while(
-        self, condition: Callable[[], Scalar], most: int, run: Run, logs: Logs, model: Any
-    ) -> Logs:
-        if not arrays.is_traced(go := condition()):
-            return super().repeat_while(condition, most, run, logs, model)
-        variables = _flat(_groups(model))
-
-        def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            _, count, _, values = carry
+    def loop(self, attempt: Attempt) -> Logs:
+        def pure(values: list[jax.Array], count: Scalar) -> tuple[list[jax.Array], Scalar, Logs]:
             with _scope(variables, values):
-                logs = run()
-                return condition() & (count + 1 < most), count + 1, logs, self.copy(variables)
+                again, logs = attempt(count)
+                return _values(variables), again, logs
 
-        start = (go, 0, logs, self.copy(variables))
-        _, _, logs, values = jax.lax.while_loop(lambda carry: carry[0], body, start)
-        self.restore(variables, values)
+        variables = _flat(self._groups())
+        if not any(map(arrays.is_traced, _values(variables))):
+            return super().loop(attempt)
+        values, logs = arrays.repeat(pure, _values(variables))
+        self.state.restore(variables, values)
         return logs
 
-    def wrap_train_step(
-        self, model: Any, train_step: Callable[..., Any], guard: Callable[[Run], Logs]
-    ) -> Callable[..., Any]:
+    def wrap_train_step(self, train_step: Callable[..., PyTree], guard: Guard) -> Function:
         if keras.config.is_nnx_enabled():
             raise ValueError(
                 "With KERAS_NNX_ENABLED, `fit` bypasses the train_step that halfstep guards. Turn "
                 "it off, or use halfstep.jax.Trainer on the NNX model."
             )
 
-        def guarded(state: Any, data: Any) -> tuple[Logs, Any]:
-            groups = _groups(model)
+        def guarded(state: PyTree, data: PyTree) -> tuple[Logs, PyTree]:
+            groups = self._groups()
 
             def run() -> Logs:
-                logs, new_state = train_step(tuple(map(self.copy, groups)), data)
-                self.restore(_flat(groups), _flat(new_state))
+                logs, new_state = train_step(tuple(map(_values, groups)), data)
+                self.state.restore(_flat(groups), _flat(new_state))
                 return logs
 
             with _scope(_flat(groups), _flat(state)):
-                return guard(run), tuple(map(self.copy, groups))
+                return guard(run), tuple(map(_values, groups))
 
         return guarded
 
-    def wrap_train_function(
-        self, model: Any, function: Callable[..., Any], poll: Poll
-    ) -> Callable[..., Any]:
-        def hand_back(state: Any) -> None:
-            _internals.hand_back(model, _flat(_groups(model)), _flat(state))
-
-        def train_function(state: Any, iterator: Any) -> tuple[Logs, Any]:
+    def wrap_train_function(self, function: Callable[..., PyTree], poll: Poll) -> Function:
+        def train_function(state: PyTree, iterator: object) -> tuple[Logs, PyTree]:
             try:
                 logs, state = function(state, iterator)
-                poll(logs, lambda: self.restore(model.optimizer.variables, state[2]))
+                poll(logs, lambda: self.state.restore(self.model.optimizer.variables, state[2]))
             except BaseException:
-                hand_back(state)
+                _compat.hand_back(self.model, _flat(self._groups()), _flat(state))
                 raise
             return logs, state
 
         return train_function
-
-
-BACKEND = _Jax()

@@ -1,0 +1,56 @@
+"""Temporary changes to a framework that stay safe when threads overlap."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Shared:
+    """A process-wide context, which the first thread in enters and the last one out leaves."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._context, self._entered = context, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._entered.enter_context(self._context())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._entered.close()
+
+
+class Patch:
+    """Reroutes `owner.name` for the threads that ask. All others go on calling the original."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name, self._installed = owner, name, Shared(self._install)
+        self._detour = contextvars.ContextVar[Callable[..., Any] | None](name, default=None)
+
+    @contextlib.contextmanager
+    def _install(self) -> Iterator[None]:
+        original = getattr(self._owner, self._name)
+
+        def dispatch(*args: object, **kwargs: object) -> object:
+            detour = self._detour.get()
+            return detour(original, *args, **kwargs) if detour else original(*args, **kwargs)
+
+        setattr(self._owner, self._name, dispatch)
+        try:
+            yield
+        finally:
+            setattr(self._owner, self._name, original)
+
+    @contextlib.contextmanager
+    def through(self, detour: Callable[..., object]) -> Iterator[None]:
+        """In this thread, calls go to `detour`, with the original as its first argument."""
+        with self._installed, contextlib.ExitStack() as undo:
+            undo.callback(self._detour.reset, self._detour.set(detour))
+            yield

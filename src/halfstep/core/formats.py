@@ -1,0 +1,49 @@
+"""Every stored format, with the upgrades that bring its earlier versions to the present one."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+Stored: TypeAlias = Mapping[str, Any]
+"""A state dict, a config or a parsed file, with a "version" entry."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """To change a format, append an upgrade from its last version, and keep a file of that one."""
+
+    title: str
+    upgrades: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.upgrades) + 1
+
+    def write(self, content: Stored) -> dict[str, Any]:
+        return {"version": self.version, **content}
+
+    def read(self, stored: Stored) -> dict[str, Any]:
+        """The content, without its version, as this release would have written it."""
+        content = dict(stored)
+        found = content.pop("version", None)
+        found = found.item() if hasattr(found, "item") else found  # Checkpoints hold 0-d arrays.
+        if found not in range(1, self.version + 1):
+            later = isinstance(found, numbers.Real) and float(found) > self.version
+            raise ValueError(
+                f"{self.title} has format version {found!r}, and this halfstep reads up to version "
+                f"{self.version}. "
+                + ("A later release wrote it: upgrade halfstep." if later else "It is damaged.")
+            )
+        for upgrade in self.upgrades[int(found) - 1 :]:
+            content = upgrade(content)
+        return content
+
+
+TORCH_SCALER = Format("The saved loss scaler")
+KERAS_SCALER = Format("The saved loss scaler")
+KERAS_OPTIMIZER = Format("The optimizer's config")
+KERAS_REPAIRED_LAYER = Format("The repaired layer")
+JAX_TRAINER = Format("The trainer's state")
+PLAN = Format("The plan")
+REPORT = Format("The report")

@@ -1,0 +1,96 @@
+"""What a diagnosis found, as plain data."""
+
+import dataclasses
+
+from halfstep.diagnosis.findings import FIXES, TITLES, Finding
+from halfstep.diagnosis.plan import Plan, Structure
+from halfstep.diagnosis.ranges import Range
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerRange:
+    """The typical (root mean square) and largest size of a layer's output, and of its gradient."""
+
+    path: str
+    kind: str
+    typical: float
+    peak: float
+    gradient_typical: float
+    gradient_peak: float
+
+    @classmethod
+    def of(cls, path: str, kind: str, values: list[Range], gradients: list[Range]) -> "LayerRange":
+        def span(ranges: list[Range]) -> tuple[float, float]:
+            least = min((r.rms for r in ranges if r.rms), default=0.0)
+            return least, max((r.peak for r in ranges), default=0.0)
+
+        return cls(path, kind, *span(values), *span(gradients))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """The content of a `Report`, which documents the fields. Rendering reads only this."""
+
+    findings: tuple[Finding, ...]
+    float32_layers: list[str] = dataclasses.field(default_factory=list)
+    scale_window: tuple[float, float] | None = None
+    float32_loss: float | None = None
+    float16_loss: float | None = None
+    repaired_loss: float | None = None
+    gradient_error: float | None = None
+    layers: tuple[LayerRange, ...] = ()
+    structure: Structure = ()
+    notes: tuple[str, ...] = ()
+    passes: int = 0
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was found."""
+        return not self.findings
+
+    @property
+    def culprits(self) -> list[str]:
+        """The layers where trouble starts, in forward order; failing that, those near the limit."""
+        failing = [f for f in self.findings if f.kind != "near_limit"] or self.findings
+        return list(dict.fromkeys(f.layer for f in failing if f.layer is not None))
+
+    @property
+    def verdict(self) -> str:
+        """What is wrong, in one line."""
+        if self.ok:
+            return "Healthy: this model fits float16 on this data."
+        first = next((f for f in self.findings if f.kind != "near_limit"), self.findings[0])
+        others = len(self.culprits) - 1
+        place = f" in {first.layer}" if first.layer else ""
+        return f"{TITLES[first.kind]}{place}" + (
+            f", and trouble in {others} more layer{'s' * (others > 1)}." if others > 0 else "."
+        )
+
+    @property
+    def fix(self) -> str:
+        """What to do about it."""
+        if self.ok:
+            return "Nothing to repair. Train with a loss scaler."
+        if self.float32_layers:
+            count = len(self.float32_layers)
+            return (
+                f"Keep {count} layer{'s' * (count > 1)} in float32, which was run and works: "
+                "model = halfstep.repair(model, report)"
+            )
+        for finding in self.findings:
+            if finding.kind in FIXES:
+                return FIXES[finding.kind]
+        if not self.structure:
+            return (
+                "Cast the operands there to float32, and keep them so until the values are small."
+            )
+        return (
+            "No plan of float32 layers was found to work. Compute the place that is named in "
+            "float32 by hand, or train in bfloat16."
+        )
+
+    def plan(self) -> Plan:
+        """The plan to apply, which is empty for a healthy model."""
+        if not self.ok and not self.float32_layers:
+            raise ValueError(f"This report holds no repair plan. {self.verdict} {self.fix}")
+        return Plan(tuple(self.float32_layers), self.structure)

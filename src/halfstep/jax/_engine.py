@@ -1,0 +1,214 @@
+"""The step program's engine in JAX, where the state is a pytree that each change replaces."""
+
+import abc
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from halfstep._arrays import jax as arrays
+from halfstep._arrays.jax import PyTree
+from halfstep.core import sam as sam_math
+from halfstep.core.rules import Rule
+from halfstep.core.sam import SAM, Stride
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import Observation, Scalar, State
+from halfstep.jax._layout import Layout
+from halfstep.jax._opt_state import LossScaledState
+from halfstep.jax._transform import unscale_tree
+from halfstep.step import program
+from halfstep.step.engine import Attempt, Batch, Differentiate, Engine, Logs, Pass, Updater
+
+
+class Carry(NamedTuple):
+    """Everything that a step reads and replaces."""
+
+    params: PyTree
+    opt_state: LossScaledState
+    state: PyTree
+    key: jax.Array | None
+
+
+class Model(abc.ABC):
+    """What a step needs from a model and its optimizer. All methods are pure."""
+
+    has_overwritten = False
+    """Whether some "gradients" are really their variables' next values, as in float8 layers."""
+
+    @abc.abstractmethod
+    def forward(
+        self, params: PyTree, state: PyTree, batch: Batch, key: jax.Array | None
+    ) -> tuple[jax.Array, PyTree, Logs]:
+        """Return the loss, the new state and a dict to log."""
+
+    @abc.abstractmethod
+    def update(
+        self, grads: PyTree, slots: PyTree, params: PyTree, loss: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        """Apply true gradients. Return the new parameters and optimizer state."""
+
+    def commit(self, old: PyTree, new: PyTree, applied: Scalar, loss_finite: Scalar) -> PyTree:
+        """The state to go on with."""
+        return keep_finite_if(applied, old, new)
+
+    def logs(self, state: PyTree) -> Logs:
+        return {}
+
+    def differentiated(self, tree: PyTree) -> PyTree:
+        """`tree`, shaped like the parameters, with `None` where there is no true gradient."""
+        return tree
+
+    def merge(self, differentiated: PyTree, tree: PyTree) -> PyTree:
+        """The inverse of `differentiated`, taking what is missing from `tree`."""
+        return differentiated
+
+
+def keep_finite_if(condition: Scalar, old: PyTree, new: PyTree) -> PyTree:
+    """The new values if `condition` holds, but for NaN and +inf. A mask may hold -inf."""
+
+    def choose(before: jax.Array, after: jax.Array) -> jax.Array:
+        if after is before:
+            return before
+        floats = jnp.issubdtype(after.dtype, jnp.floating)
+        return jnp.where(condition & (after < math.inf) if floats else condition, after, before)
+
+    return jax.tree.map(choose, old, new)
+
+
+class _Part(NamedTuple):
+    """A batch, or a micro-batch of it. Its key goes with it, so a repeated pass draws the same."""
+
+    data: Batch
+    key: jax.Array | None
+    share: Scalar = None
+
+
+def step(
+    model: Model, rule: Rule, options: StepOptions, layout: Layout, carry: Carry, batch: Batch
+) -> tuple[Carry, Logs]:
+    """One training step, as a pure function of its last two arguments."""
+    key, step_key = (None, None) if carry.key is None else jax.random.split(carry.key)
+    engine = _JaxEngine(model, rule, layout, carry._replace(key=key))
+    logs = program.run_step(engine, engine, options, _Part(batch, step_key))
+    return engine.carry, logs
+
+
+class _JaxEngine(Engine, Updater):
+    xp = jnp
+
+    def __init__(self, model: Model, rule: Rule, layout: Layout, carry: Carry) -> None:
+        self._model, self.rule, self._layout, self.carry = model, rule, layout, carry
+
+    def _set(self, **parts: PyTree) -> None:
+        self.carry = self.carry._replace(**parts)
+
+    def gradients(self, batch: _Part) -> Pass:
+        def scaled(params: PyTree) -> tuple[jax.Array, tuple[PyTree, Logs]]:
+            loss, state, logs = self._model.forward(params, self.carry.state, batch.data, batch.key)
+            if jnp.shape(loss) != ():
+                raise ValueError(f"The loss must be a scalar. Received: shape {jnp.shape(loss)}")
+            logs = {**logs, "loss": arrays.widen(loss)}
+            if batch.share is not None:
+                logs = jax.tree.map(lambda x: x * batch.share, logs)
+            return logs["loss"] * self.state.scale, (state, logs)
+
+        grads, (state, logs) = jax.grad(scaled, has_aux=True)(self.carry.params)
+        self._set(state=arrays.cast_like(state, self.carry.state))
+        return Pass(grads, logs, jnp.isfinite(logs["loss"]))
+
+    def accumulate(self, differentiate: Differentiate, steps: int, batch: _Part) -> Pass:
+        stacks, rebuild = self._layout.split(batch.data, steps)
+        keys = None if batch.key is None else jax.random.split(batch.key, steps)
+
+        def one(state: PyTree, row: PyTree) -> tuple[PyTree, Pass]:
+            self._set(state=state)
+            result = differentiate(_Part(rebuild(row[0]), row[1], 1 / steps))
+            return self.carry.state, result
+
+        def add(so_far: tuple[PyTree, Pass], row: PyTree) -> tuple[tuple[PyTree, Pass], None]:
+            (state, more), total = one(so_far[0], row), so_far[1]
+            summed, logs = jax.tree.map(jnp.add, total[:2], more[:2])
+            # Keras keeps the largest of the values that stand in for gradients.
+            largest = jax.tree.map(jnp.maximum, total.gradients, more.gradients)
+            grads = self._model.merge(self._model.differentiated(summed), largest)
+            return (state, total.plus(more, grads, logs)), None
+
+        start, first = self.carry, jax.tree.map(lambda x: x[0], (stacks, keys))
+        nothing = arrays.zeros_like_result(one, start.state, first)[1]._replace(loss_finite=True)
+        (state, total), _ = jax.lax.scan(add, (start.state, nothing), (stacks, keys))
+        self.carry = start._replace(state=state)
+        return total
+
+    def snapshot(self) -> PyTree:
+        return self.carry.state
+
+    def restore(self, snapshot: PyTree) -> None:
+        self._set(state=snapshot)
+
+    def commit(self, before: PyTree, result: Pass, applied: Scalar) -> Logs:
+        loss_finite = jnp.isfinite(result.logs["loss"])
+        self._set(state=self._model.commit(before, self.carry.state, applied, loss_finite))
+        return {**self._model.logs(self.carry.state), **result.logs}
+
+    def _wide(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(arrays.widen, self._model.differentiated(tree))
+
+    def sam_squares(self, sam: SAM, gradients: PyTree) -> tuple[Scalar, Scalar]:
+        direction = functools.partial(sam_math.direction, sam)
+        directions = jax.tree.map(direction, self._wide(self.carry.params), self._wide(gradients))
+        return tuple(self._layout.sum_over_params(arrays.sam_squares, directions))
+
+    @contextlib.contextmanager
+    def uphill(self, sam: SAM, gradients: PyTree, stride: Stride, finite: Scalar) -> Iterator[None]:
+        def move(weight: jax.Array, gradient: jax.Array) -> jax.Array:
+            return jnp.where(
+                finite, weight + sam_math.ascent(sam, weight, gradient, stride), weight
+            )
+
+        params = self.carry.params
+        moved = jax.tree.map(move, self._wide(params), self._wide(gradients))
+        self._set(params=arrays.cast_like(self._model.merge(moved, params), params))
+        yield
+        self._set(params=params)
+
+    def loop(self, attempt: Attempt) -> Logs:
+        def pure(carry: Carry, count: Scalar) -> tuple[Carry, Scalar, Logs]:
+            self.carry = carry
+            again, logs = attempt(count)
+            return self.carry, again, logs
+
+        self.carry, logs = arrays.repeat(pure, self.carry)
+        return logs
+
+    @property
+    def state(self) -> State:
+        return self.carry.opt_state.scaler
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._set(opt_state=self.carry.opt_state._replace(scaler=arrays.as_arrays(state)))
+
+    def observe(self, result: Pass) -> Observation:
+        total = functools.partial(self._layout.sum_over_params, arrays.squares)
+        norm = jnp.sqrt(total(self._model.differentiated(result.gradients)))
+        if self._model.has_overwritten:  # They must be finite, but their size says nothing.
+            norm += 0 * total(result.gradients)
+        return Observation(norm, result.loss_finite)
+
+    def apply(self, result: Pass, observation: Observation, accepted: Scalar) -> None:
+        model, (params, (scaler, slots), *_) = self._model, self.carry
+
+        def take(old: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            true = unscale_tree(model.differentiated(result.gradients), scaler.scale)
+            grads, loss = model.merge(true, result.gradients), result.logs["loss"]
+            return self._layout.typed_like(model.update(grads, old[1], old[0], loss), old)
+
+        params, slots = jax.lax.cond(accepted, take, tuple, (params, slots))
+        self._set(params=params, opt_state=LossScaledState(scaler, slots))
+
+    def advance(self, state: State, observation: Observation) -> State:
+        return arrays.advance(self.rule, state, observation)

@@ -1,0 +1,130 @@
+"""What both JAX trainers do: hold a run's state in its place, and feed it to a compiled step."""
+
+import abc
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from halfstep._arrays import jax as arrays
+from halfstep._arrays.jax import PyTree
+from halfstep.core import formats, machine
+from halfstep.core.rules import Rule
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import State
+from halfstep.core.status import Status, Watch, status_of
+from halfstep.jax import _engine
+from halfstep.jax._compiled import Compiled
+from halfstep.jax._engine import Carry, Model
+from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
+from halfstep.jax._opt_state import LossScaledState
+from halfstep.step.engine import Batch
+
+
+class Runner(abc.ABC):
+    def __init__(self, rule: Rule, options: StepOptions, shard_slots: bool) -> None:
+        self._rule, self._options = rule, options
+        self._shard_slots, self._watch = shard_slots, Watch()
+
+    @property
+    @abc.abstractmethod
+    def params(self) -> PyTree: ...
+
+    def _slot_shardings(self, layout: Layout, shardings: PyTree, opt_state: PyTree) -> PyTree:
+        if not self._shard_slots:
+            return shardings
+        inner = layout.spread(shardings.inner_state, opt_state.inner_state)
+        return shardings._replace(inner_state=inner)
+
+    def _settle(self, model: Model, layout: Layout, carry: Carry, slots: PyTree) -> None:
+        """Put the state in its place for good, and make the step that keeps it there."""
+        layout.warn_if_unused()
+        self._model, self._layout = model, layout
+        self._shardings = Carry(layout.params, slots, layout.of(carry.state), layout.of(carry.key))
+        self._carry = layout.own(carry, self._shardings)
+        self._step = Compiled(
+            functools.partial(_engine.step, model, self._rule, self._options, layout),
+            layout.mesh,
+            warn=True,
+            donate_argnums=0,
+            out_shardings=(self._shardings, layout.replicated),
+        )
+
+    def step(self, batch: Batch) -> dict[str, jax.Array]:
+        """Train on one batch. Return `loss`, `loss_scale` and `skipped_steps`, still on the device.
+
+        Raises:
+            halfstep.StallError: After `stall_after` hopeless skips in a row.
+        """
+        if self._layout.mesh is None and (sharding := mesh_sharding_in(batch)):
+            layout = Layout(self._carry.params, sharding)
+            opt_state = self._carry.opt_state
+            slots = self._slot_shardings(layout, layout.of(opt_state), opt_state)
+            self._settle(self._model, layout, self._carry, slots)
+        self._carry, logs = self._step(self._carry, self._layout.put_batch(batch))
+        self._watch.after(1, self._rule, self._host_scaler)
+        return logs
+
+    def _host_scaler(self) -> State:
+        return jax.device_get(self._carry.opt_state.scaler)
+
+    def status(self) -> Status:
+        """The scaler's state. Waits on the device."""
+        return status_of(self._host_scaler())
+
+    @property
+    def opt_state(self) -> LossScaledState:
+        """The state of the scaler and of the optimizer."""
+        return self._carry.opt_state
+
+    @opt_state.setter
+    def opt_state(self, opt_state: LossScaledState) -> None:
+        self._replace(opt_state=opt_state)
+
+    @property
+    def state(self) -> PyTree:
+        """The current model state."""
+        return self._carry.state
+
+    @property
+    def compilations(self) -> int:
+        """How many times the training step has been compiled."""
+        return len(self._step.executables)
+
+    def bytes_per_device(self) -> dict[int, dict[str, int]]:
+        """For each local device's id, its bytes of `params`, `opt_state` and `state`."""
+        parts = {n: bytes_on_devices(getattr(self._carry, n)) for n in Carry._fields[:3]}
+        return {id_: {n: part[id_] for n, part in parts.items()} for id_ in sorted(parts["params"])}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs, as a pytree of sharded arrays that Orbax can save."""
+        parts = {name: part for name, part in self._carry._asdict().items() if part is not None}
+        return formats.JAX_TRAINER.write(parts)
+
+    def load_state_dict(self, state_dict: formats.Stored) -> None:
+        """Resume from `state_dict`, which may come from another mesh. Compiles nothing anew."""
+        content = formats.JAX_TRAINER.read(state_dict)
+        self._replace(**{name: content.get(name) for name in Carry._fields})
+
+    def _replace(self, **parts: PyTree) -> None:
+        for name, part in parts.items():
+            expected, received = (
+                jax.tree.map(jnp.shape, x) for x in (getattr(self._carry, name), part)
+            )
+            if jax.tree.flatten(expected) != jax.tree.flatten(received):
+                raise ValueError(
+                    f"`{name}` does not match this trainer's. Expected the shapes {expected}. "
+                    f"Received: {received}"
+                )
+        if "opt_state" in parts:
+            scaler = machine.adopt(self._rule, jax.device_get(parts["opt_state"].scaler))
+            parts["opt_state"] = parts["opt_state"]._replace(scaler=arrays.as_arrays(scaler))
+        owned = {
+            name: self._layout.own(
+                arrays.cast_like(part, getattr(self._carry, name)), getattr(self._shardings, name)
+            )
+            for name, part in parts.items()
+        }
+        self._carry = self._carry._replace(**owned)
+        self._watch.reset()

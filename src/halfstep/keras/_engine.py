@@ -1,0 +1,133 @@
+"""The step program's engine in Keras, on every backend.
+
+The model's `train_step` is a black box that reads and assigns variables. It also calls the
+optimizer, so unless SAM needs the gradients first, the update is made inside the pass.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import keras
+from keras import ops
+
+from halfstep.core import machine
+from halfstep.core import sam as sam_math
+from halfstep.core.sam import SAM, Stride
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import Scalar, State, Tensor, select
+from halfstep.keras import _compat
+from halfstep.keras._backends import control, gradients, replicas, scalars, state
+from halfstep.keras._backends.base import Fit, Pairs, Run
+from halfstep.keras._metrics import SavedMetrics
+from halfstep.keras._scaler import Scaler, scaled_only
+from halfstep.keras._state import seeds_of
+from halfstep.keras._usage import StepCall, refusal
+from halfstep.step import program
+from halfstep.step.engine import Attempt, Engine, Logs, Pass
+
+
+def has_own_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+class _Snapshot(NamedTuple):
+    statistics: list[Tensor]
+    metrics: SavedMetrics
+    rewind: Callable[[], None]
+
+
+class KerasEngine(Engine):
+    """Runs a model's training steps. The model's variables must all exist by the first."""
+
+    xp = scalars.xp
+
+    def __init__(self, fit: Fit, scaler: Scaler, options: StepOptions) -> None:
+        self._fit, self._model, self._scaler, self._options = fit, fit.model, scaler, options
+        self._has_own_step = has_own_step(fit.model)
+
+    def guard(self, run: Run) -> Logs:
+        logs = program.run_step(self, self._scaler, self._options, run)
+        return logs | {name: scalars.as_log(logs[name]) for name in program.SCALER_LOGS}
+
+    def gradients(self, batch: Run) -> Pass:
+        call = StepCall(defers_update=self._options.sam is not None)
+        before = None if call.defers_update else self._scaler.state
+        with self._scaler.usage.during(call):
+            logs = batch()
+        if not call.applied and self._has_own_step:
+            raise refusal("never applies gradients")
+        if not isinstance(logs, dict) or "loss" not in logs:
+            raise refusal("does not log 'loss'")
+        finite = _is_finite(logs["loss"])
+        return Pass(call.gradients, logs, self._blame_loss(before, finite) if before else finite)
+
+    def _blame_loss(self, before: State, loss_finite: Scalar) -> Scalar:
+        """The optimizer saw only gradients. If a bad loss caused its skip, spare the scale."""
+        xp, scaler, after = self.xp, self._scaler, self._scaler.state
+        skipped = xp.logical_not(machine.was_applied(after))
+        loss_finite = replicas.all_hold(loss_finite, needed=skipped)
+        if control.may_hold(blamed := skipped & xp.logical_not(loss_finite)):
+            spared = machine.after_bad_loss(xp, scaler.rule, before)
+            scaler.state = select(xp, blamed, spared, after)
+        return loss_finite
+
+    @functools.cached_property
+    def _statistics(self) -> list[keras.Variable]:
+        """What a step may change besides the trained weights, the metrics and the seeds."""
+        model = self._model
+        # Frozen weights can be most of a model, and only a user's own step would change them.
+        own = model.non_trainable_weights if self._has_own_step else _compat.layer_state(model)
+        return [*{id(v): v for v in own}.values(), *state.buffers(model)]
+
+    def snapshot(self) -> _Snapshot:
+        repeats = self._options.retries or self._options.sam
+        rewind = state.bookmark_randomness(seeds_of(self._model)) if repeats else lambda: None
+        return _Snapshot(state.copy(self._statistics), SavedMetrics(self._model), rewind)
+
+    def restore(self, snapshot: _Snapshot) -> None:
+        state.restore(self._statistics, snapshot.statistics)
+        snapshot.metrics.restore()
+        snapshot.rewind()
+
+    def commit(self, before: _Snapshot, result: Pass, applied: Scalar) -> Logs:
+        state.keep_finite_if(applied, self._statistics, before.statistics)
+        # SAM's metrics are those of its first pass, whatever became of the second.
+        finite = _is_finite(result.logs["loss"]) if self._options.sam else result.loss_finite
+        if control.may_hold(self.xp.logical_not(applied & finite)):
+            return before.metrics.restore_unless(finite, applied, result.logs)
+        return dict(result.logs)
+
+    def sam_squares(self, sam: SAM, pairs: Pairs) -> tuple[Scalar, Scalar]:
+        pairs = scaled_only(pairs)
+        directions = (sam_math.direction(sam, *_widened(v, g)) for g, v in pairs)
+        with gradients.unrecorded():
+            return gradients.sam_squares(directions, pairs)
+
+    @contextlib.contextmanager
+    def uphill(self, sam: SAM, pairs: Pairs, stride: Stride, finite: Scalar) -> Iterator[None]:
+        with self._fit.borrowed([v for _, v in pairs]):
+            _ascend(sam, scaled_only(pairs), stride, finite)
+            gradients.release(pairs)
+            yield
+
+    def loop(self, attempt: Attempt) -> Logs:
+        return self._fit.loop(attempt)
+
+
+def _ascend(sam: SAM, pairs: Pairs, stride: Stride, finite: Scalar) -> None:
+    with gradients.unrecorded():
+        for gradient, variable in pairs:
+            weight, gradient = _widened(variable, gradient)
+            moved = weight + sam_math.ascent(sam, weight, gradient, stride)
+            variable.assign(scalars.xp.where(finite, moved, weight))
+
+
+def _is_finite(value: Tensor) -> Scalar:
+    return scalars.read(ops.all(ops.isfinite(value)))
+
+
+def _widened(variable: keras.Variable, gradient: Tensor) -> list[Tensor]:
+    tensors = variable.value, gradients.dense(gradient)
+    return [ops.cast(x, keras.backend.result_type(x.dtype, "float32")) for x in tensors]

@@ -1,0 +1,157 @@
+"""Installs the optimizer in a model, and hooks the step program into the model's own methods."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+from halfstep.core import machine, settings
+from halfstep.core.rules import Rule
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import State
+from halfstep.keras import _compat
+from halfstep.keras._backends import Fit, replicas, state
+from halfstep.keras._engine import KerasEngine, has_own_step
+from halfstep.keras._scaler import Scaler
+from halfstep.step.engine import Logs
+from halfstep.step.program import SCALER_LOGS
+
+Wrap: TypeAlias = Callable[[keras.Optimizer, Rule | None], keras.Optimizer]
+"""Gives halfstep's optimizer for any other. It is passed in, since its class uses this module."""
+
+Method: TypeAlias = Callable[..., Any]
+
+_HOOKS = "_halfstep_hooks"
+
+
+def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes: Any) -> None:
+    if not model.compiled or model.optimizer is None:
+        raise ValueError(
+            "halfstep.keras.prepare needs a model with an optimizer. Call "
+            "`model.compile(optimizer, loss)` first."
+        )
+    hooks = vars(model).get(_HOOKS)
+    with replicas.variable_scope(model):
+        optimizer = wrap(model.optimizer, rule or (hooks and hooks.scaler.rule))
+        scaler = optimizer.scaler
+        options = scaler.options or (hooks and hooks.scaler.options) or StepOptions()
+        _check(model, options := dataclasses.replace(options, **changes))
+        if rule is not None and settings.choose_rule(rule) != scaler.rule:
+            old = scaler.host_state()
+            scaler.adopt(old if old.applied + old.skipped else machine.start(rule), rule)
+    scaler.options, scaler.model, model.optimizer = options, model, optimizer
+    (hooks or _Hooks(model, wrap)).scaler = scaler
+    model.train_function = None
+
+
+def _check(model: keras.Model, options: StepOptions) -> None:
+    if (options.sam or options.retries) and replicas.threads(model) > 1:
+        raise ValueError(
+            "`sam` and `retries` do not work under a tf.distribute strategy with several replicas: "
+            "its threads cannot meet inside a loop, and it adds up gradients only in the update. "
+            "Leave them out, or use keras.distribution on the JAX or PyTorch backend."
+        )
+    if options.sam is None:
+        return
+    if has_own_step(model):
+        raise ValueError(
+            "SAM cannot run a model's own train_step: it would run twice, and whatever it does "
+            "besides taking gradients would happen at the perturbed weights. Move the custom loss "
+            "into `compute_loss`, and remove `train_step`."
+        )
+    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    if inner.gradient_accumulation_steps and not options.sam.per_micro_batch:
+        raise ValueError(
+            "With gradient_accumulation_steps, Keras sees one micro-batch at a time, so SAM cannot "
+            "step uphill for the whole batch. Pass halfstep.SAM(per_micro_batch=True), or use "
+            "halfstep.jax.Trainer.from_keras(model, accumulation_steps=...)."
+        )
+
+
+class _Hooks:
+    """Wraps methods of one model instance, so that the model keeps its class."""
+
+    scaler: Scaler
+
+    def __init__(self, model: keras.Model, wrap: Wrap) -> None:
+        self._model, self._protect = model, functools.partial(protect, model, wrap)
+        vars(model)[_HOOKS] = self
+        hooks: dict[str, Method] = {
+            "compile": self._compile,
+            "get_compile_config": self._get_compile_config,
+            "make_train_function": self._make_train_function,
+            "train_on_batch": self._train_on_batch,
+            _compat.EPOCH_LOGS_METHOD: self._epoch_logs,
+            _compat.FLATTEN_LOGS_METHOD: self._flatten_logs,
+        }
+        for name, hook in hooks.items():
+            method = getattr(model, name)
+            _compat.set_method(
+                model, name, functools.wraps(method)(functools.partial(hook, method))
+            )
+
+    def _compile(self, method: Method, *args: object, **kwargs: object) -> object:
+        result = method(*args, **kwargs)
+        if self._model.optimizer is not None:
+            self._protect()
+        return result
+
+    def _get_compile_config(self, method: Method) -> object:
+        config = method()
+        if config and "optimizer" in config:
+            config["optimizer"] = keras.saving.serialize_keras_object(self._model.optimizer)
+        return config
+
+    def _make_train_function(self, method: Method, force: bool = False) -> object:
+        model = self._model
+        if getattr(model.optimizer, "scaler", None) is not self.scaler:
+            self._protect()
+        if model.train_function is not None and not force:
+            return method()
+        assert self.scaler.options is not None
+        _check(model, self.scaler.options)
+        fit = Fit(model, state)
+        engine = KerasEngine(fit, self.scaler, self.scaler.options)
+        step = fit.wrap_train_step(model.train_step, engine.guard)
+        with _compat.train_step_replaced(model, step):
+            result = method(force=force)
+        function = _compat.train_step_replaced(model, step)(model.train_function)
+        model.train_function = fit.wrap_train_function(function, self._poll)
+        return result
+
+    def _poll(self, logs: Logs, refresh: Callable[[], None]) -> None:
+        if SCALER_LOGS[0] not in logs:
+            raise ValueError(
+                "This model's make_train_function bypasses the step that halfstep guards. Have it "
+                "return `super().make_train_function()`, and customize `train_step` instead."
+            )
+
+        def read() -> State:
+            refresh()
+            return self.scaler.host_state()
+
+        self.scaler.watch.after(self._model.steps_per_execution, self.scaler.rule, read)
+
+    def _train_on_batch(self, method: Method, *args: object, **kwargs: object) -> object:
+        """Return what the model would without halfstep: its metrics alone."""
+        result = method(*args, **kwargs)
+        return _metrics_in(result) if isinstance(result, dict) else result
+
+    def _flatten_logs(self, method: Method, logs: Logs) -> object:
+        return method(_metrics_in(logs))
+
+    def _epoch_logs(self, method: Method, logs: Logs) -> object:
+        """Keras recomputes an epoch's logs, across replicas, only if they hold just metrics."""
+        if SCALER_LOGS[0] not in logs:
+            return method(logs)
+        if math.isnan(ops.convert_to_numpy(ops.mean(logs["loss"]))):
+            return logs
+        return {**logs, **method(_metrics_in(logs))}
+
+
+def _metrics_in(logs: Logs) -> Logs:
+    return {name: value for name, value in logs.items() if name not in SCALER_LOGS}

@@ -1,0 +1,47 @@
+"""The scaler's state in `.keras` and `.weights.h5` files."""
+
+from collections.abc import MutableMapping
+from typing import TypeAlias
+
+import keras
+import numpy as np
+
+from halfstep.core import formats
+from halfstep.core.state import FLOAT_FIELDS, State, Tensor
+from halfstep.keras._scaler import Scaler
+from halfstep.keras._state import seeds_of
+
+Store: TypeAlias = MutableMapping[str, Tensor]
+"""One object's arrays in a weights file."""
+
+
+class SavedState(keras.Layer):
+    """Saves what the stock wrapper has no place for.
+
+    Keras stores an optimizer's variables by position, and drops them all if their number differs.
+    So they keep the stock layout, and the rest goes in this child, which the stock class ignores.
+    """
+
+    def __init__(self, scaler: Scaler) -> None:
+        super().__init__(name="halfstep_state", dtype="float32")
+        self._scaler = scaler
+
+    def _seeds(self) -> list[keras.Variable]:
+        return [] if self._scaler.model is None else seeds_of(self._scaler.model)
+
+    def save_own_variables(self, store: Store) -> None:
+        # Keras leaves dropout's seeds out of its files, and no resume is exact without them.
+        content = self._scaler.host_state()._asdict() | {
+            "seeds": [s.numpy() for s in self._seeds()]
+        }
+        for name, value in formats.KERAS_SCALER.write(content).items():
+            store[name] = np.array(value, np.float32 if name in FLOAT_FIELDS else np.int64)
+
+    def load_own_variables(self, store: Store) -> None:
+        if "version" not in (names := list(store.keys())):
+            return
+        content = formats.KERAS_SCALER.read({name: np.array(store[name]) for name in names})
+        self._scaler.adopt(State(*(content[name].item() for name in State._fields)))
+        if len(seeds := self._seeds()) == len(content["seeds"]):
+            for seed, value in zip(seeds, content["seeds"], strict=True):
+                seed.assign(value.astype(seed.dtype))

@@ -1,0 +1,89 @@
+"""One Keras optimizer's loss scale, as the step program drives it."""
+
+import math
+from collections.abc import Callable
+
+import keras
+
+from halfstep.core import machine
+from halfstep.core.rules import Rule
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import Observation, Scalar, State
+from halfstep.core.status import Watch
+from halfstep.keras import _compat, _state
+from halfstep.keras._backends import control, gradients, replicas, scalars
+from halfstep.keras._backends.base import Pairs
+from halfstep.keras._usage import Usage
+from halfstep.step.engine import Pass, Updater
+
+
+def is_overwritten(variable: keras.Variable) -> bool:
+    """Whether the "gradient" is really the variable's next value, as in float8 layers."""
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
+def scaled_only(pairs: Pairs) -> Pairs:
+    return [(g, v) for g, v in pairs if g is not None and not is_overwritten(v)]
+
+
+class Scaler(Updater):
+    """All that halfstep adds to an optimizer. A plain object, so that Keras does not track it."""
+
+    xp = scalars.xp
+
+    def __init__(
+        self, rule: Rule, inner: keras.Optimizer, add_variable: Callable[..., keras.Variable]
+    ) -> None:
+        self.rule, self._inner, self.variables = rule, inner, _state.create(add_variable)
+        self.state, self.watch, self.usage = machine.start(rule), Watch(), Usage()
+        self.options: StepOptions | None = None  # Set by `prepare`, and saved with the optimizer.
+        self.model: keras.Model | None = None
+
+    @property
+    def state(self) -> State:
+        """The state, in the form that the backend runs the rule on."""
+        return _state.unpack([scalars.read(v.value) for v in self.variables])
+
+    @state.setter
+    def state(self, state: State) -> None:
+        replicas.once(lambda state: _state.assign(self.variables, state), state)
+
+    def host_state(self) -> State:
+        return _state.to_host([v.value for v in self.variables])
+
+    def adopt(self, state: State, rule: Rule | None = None) -> None:
+        self.rule = rule or self.rule
+        self.state = machine.adopt(self.rule, state)
+        self.watch.reset()
+
+    def observe(self, result: Pass) -> Observation:
+        overwritten = [(g, v) for g, v in result.gradients if g is not None and is_overwritten(v)]
+        with gradients.unrecorded():
+            norm = gradients.norm(scaled_only(result.gradients))
+            if overwritten:  # They must be finite, but their size says nothing.
+                norm += 0 * gradients.norm(overwritten)
+        if not (self.options and self.options.sam):
+            return Observation(norm)
+        # Only SAM's update comes after the step, which has logged the loss. That is a running
+        # mean, so it counts only against gradients that are not finite either.
+        finite = norm < math.inf
+        needed = self.xp.logical_not(finite)
+        return Observation(norm, finite | replicas.all_hold(result.loss_finite, needed))
+
+    def apply(self, result: Pass, observation: Observation, accepted: Scalar) -> None:
+        inner, pairs, scale = (
+            self._inner,
+            result.gradients,
+            scalars.read(self.variables.scale.value),
+        )
+
+        def update() -> None:
+            true = iter(gradients.unscale_to_apply(scaled_only(pairs), scale))
+            grads = [g if g is None or is_overwritten(v) else next(true) for g, v in pairs]
+            inner.apply(grads, [v for _, v in pairs])
+
+        with gradients.unrecorded():
+            control.run_if(accepted, update, [*_compat.trained_variables(inner), *inner.variables])
+
+    def advance(self, state: State, observation: Observation) -> State:
+        return scalars.advance(self.rule, state, observation)

@@ -1,0 +1,55 @@
+"""Notices how a training loop uses an optimizer, so that wrong use gets a message."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+
+from halfstep.core.state import Tensor
+from halfstep.keras._backends.base import Pairs
+
+
+@dataclasses.dataclass(eq=False)
+class StepCall:
+    """One call of a guarded `train_step`."""
+
+    defers_update: bool  # If so, `apply` only leaves its arguments in `gradients`.
+    gradients: Pairs | None = None
+    scaled: bool = False
+    applied: bool = False
+
+    def before_apply(self) -> None:
+        if not self.scaled:
+            raise refusal("applies gradients without calling `self.optimizer.scale_loss(loss)`")
+        if self.applied:
+            raise refusal("applies gradients more than once")
+        self.applied = True
+
+
+class Usage:
+    def __init__(self) -> None:
+        self.ever_scaled = False
+        self.stale_scale: Tensor = None  # What JAX scaled a loss by, if not by a threaded state.
+        self._thread = threading.local()  # Each replica of a tf.distribute strategy has its own.
+
+    @property
+    def call(self) -> StepCall | None:
+        """The guarded `train_step` that is running, if any."""
+        return getattr(self._thread, "call", None)
+
+    @contextlib.contextmanager
+    def during(self, call: StepCall) -> Iterator[StepCall]:
+        self._thread.call = call
+        try:
+            yield call
+        finally:
+            self._thread.call = None
+
+
+def refusal(fault: str) -> ValueError:
+    return ValueError(
+        f"This model's train_step {fault}. After halfstep.keras.prepare, a train_step must take "
+        "the gradients of `self.optimizer.scale_loss(loss)`, apply them once with "
+        "`self.optimizer`, and return logs that hold 'loss'. To change only the loss, override "
+        "`compute_loss` instead."
+    )

@@ -1,0 +1,130 @@
+"""The step program's engine in PyTorch, where gradients add up in `.grad`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._arrays import torch as arrays
+from halfstep._arrays.torch import Group
+from halfstep.core import sam as sam_math
+from halfstep.core.sam import SAM, Stride
+from halfstep.core.state import Scalar
+from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass
+from halfstep.torch import _batches, _scaler
+from halfstep.torch._buffers import Buffers
+
+_Pairs = list[tuple[Tensor, Tensor]]  # Weights with their gradients.
+
+
+class Part(NamedTuple):
+    """A batch, or a micro-batch of it."""
+
+    data: Batch
+    share: float = 1.0
+    is_last: bool = True  # DDP averages the gradients across ranks only after the last part.
+
+
+class _Snapshot(NamedTuple):
+    buffers: Buffers
+    rewind: Callable[[], None]
+
+
+class TorchEngine(Engine):
+    """Runs `backward`, which adds a part's scaled gradients to `.grad` and returns its logs."""
+
+    xp = torch
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        backward: Callable[[Part], Logs],
+        group: Group,
+        repeats_passes: bool,
+    ) -> None:
+        self._model, self._optimizer, self._backward = model, optimizer, backward
+        self._group, self._repeats_passes = group, repeats_passes
+        self._parameters = _scaler.parameters(optimizer)
+        self._device = self._parameters[0].device
+
+    def begin_attempt(self) -> None:
+        self._optimizer.zero_grad()
+
+    def gradients(self, batch: Part) -> Pass:
+        no_sync = getattr(self._model, "no_sync", contextlib.nullcontext)
+        with contextlib.nullcontext() if batch.is_last else no_sync():
+            logs = self._backward(batch)
+        return Pass(self._parameters, logs, arrays.local(logs["loss"]).isfinite().to(self._device))
+
+    def accumulate(self, differentiate: Differentiate, steps: int, batch: Part) -> Pass:
+        parts = _batches.split(batch.data, steps)
+        total, *rest = (
+            differentiate(Part(data, share, count == len(parts)))
+            for count, (data, share) in enumerate(parts, 1)
+        )
+        for more in rest:
+            logs = {name: value + more.logs[name] for name, value in total.logs.items()}
+            total = total.plus(more, self._parameters, logs)
+        return total
+
+    def snapshot(self) -> _Snapshot:
+        if not self._repeats_passes:
+            return _Snapshot(Buffers(self._model), lambda: None)
+        devices = {p.device for p in self._parameters}
+        return _Snapshot(Buffers(self._model), arrays.bookmark_randomness(devices))
+
+    def restore(self, snapshot: _Snapshot) -> None:
+        snapshot.buffers.restore()
+        snapshot.rewind()
+
+    recover = restore
+
+    def commit(self, before: _Snapshot, result: Pass, applied: Scalar) -> Logs:
+        before.buffers.keep_finite_if(applied)
+        return result.logs
+
+    def look_ahead(self, differentiate: Differentiate, batch: Part) -> Pass:
+        accumulated = [p.grad for p in self._parameters]
+        try:
+            for p in self._parameters:
+                p.grad = None
+            result = differentiate(batch._replace(is_last=True))
+            pairs = [(p, p.grad) for p in self._parameters if p.grad is not None]
+        finally:
+            for p, gradient in zip(self._parameters, accumulated, strict=True):
+                p.grad = gradient
+        return result._replace(gradients=pairs)
+
+    @torch.no_grad()
+    def sam_squares(self, sam: SAM, gradients: _Pairs) -> tuple[Tensor, Tensor]:
+        directions = (sam_math.direction(sam, p, _canonical(g)) for p, g in gradients)
+        return arrays.sam_squares(directions, self._device, self._group)
+
+    @contextlib.contextmanager
+    def uphill(self, sam: SAM, gradients: _Pairs, stride: Stride, finite: Scalar) -> Iterator[None]:
+        moved = [p for p, _ in gradients]
+        saved = arrays.clone(moved)
+        try:
+            while gradients:
+                _ascend(sam, *gradients.pop(), stride)
+            torch.clear_autocast_cache()  # It holds float16 casts of the weights.
+            yield
+        finally:
+            arrays.restore_(moved, saved)
+            torch.clear_autocast_cache()
+
+
+def _canonical(gradient: Tensor) -> Tensor:
+    return arrays.widen(gradient.coalesce() if gradient.is_sparse else gradient)
+
+
+@torch.no_grad()
+def _ascend(sam: SAM, parameter: Tensor, gradient: Tensor, stride: Stride) -> None:
+    weight, here = arrays.local(parameter), Stride(*(x.to(parameter.device) for x in stride))
+    step = sam_math.ascent(sam, weight, arrays.local(_canonical(gradient)), here)
+    # After an overflow the stride is zero, and this clears the NaN of inf * 0.
+    weight.add_((step.coalesce() if step.is_sparse else step).nan_to_num_(0.0))
