@@ -1,30 +1,56 @@
-# `make demo` and `make test` each make their own virtual environment.
+# Every target makes the virtual environment that it needs.
 PYTHON ?= python3
-BIN = .venv/bin
-CHECKS = test-keras-tensorflow test-keras-jax test-plain test-keras-torch lint
+VENV = .venv
+SPEED = not slow
+BIN = $(VENV)/bin
+TWO_AT_ONCE = $(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory
 
-.PHONY: demo test $(CHECKS)
+# Keras picks its backend once in a process, so its tests run in one lane for each.
+KERAS_LANES = lane-tensorflow lane-jax lane-torch
+LANES = lane-plain $(KERAS_LANES)
+
+.PHONY: demo test test-all test-oldest test-newest lint $(LANES)
 
 demo: .venv-demo/installed
 	KERAS_BACKEND=jax .venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
-	$(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-directory $(CHECKS)
+	$(TWO_AT_ONCE) $(LANES) lint
+
+test-all: .venv/installed
+	$(TWO_AT_ONCE) $(LANES) lint SPEED="(slow or not slow)"
+	$(MAKE) test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/installed
+	$(TWO_AT_ONCE) $(LANES) VENV=.venv-$* SPEED="(not slow or every_version)"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-plain: .venv/installed
-	KERAS_BACKEND=jax $(BIN)/pytest -q -m "not keras"
+lane-plain: $(VENV)/installed
+	KERAS_BACKEND=jax $(BIN)/pytest -q -m "not keras and $(SPEED)" --ignore tests/on_keras
 
-test-keras-jax test-keras-torch test-keras-tensorflow: .venv/installed
-	KERAS_BACKEND=$(lastword $(subst -, ,$@)) $(BIN)/pytest -q -m keras
+$(KERAS_LANES): lane-%: $(VENV)/installed
+	KERAS_BACKEND=$* $(BIN)/pytest -q -m "keras and $(SPEED)" \
+		--ignore tests/core --ignore tests/on_jax --ignore tests/on_torch
 
 .venv/installed: EXTRA = dev
 .venv-demo/installed: EXTRA = demo
 .venv/installed .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[$(EXTRA)]"
+	touch $@
+
+# These two need micromamba: conda-forge has each Python, and PyTorch without gigabytes of CUDA.
+.venv-oldest/bin/pip:
+	micromamba create --quiet --yes -p ./.venv-oldest -c conda-forge python=3.11 pytorch-cpu=2.6.0 pip
+
+.venv-newest/bin/pip:
+	micromamba create --quiet --yes -p ./.venv-newest -c conda-forge python=3.13 pytorch-cpu pip
+
+.venv-oldest/installed: PINS = --constraint tests/oldest.txt
+.venv-oldest/installed .venv-newest/installed: %/installed: pyproject.toml | %/bin/pip
+	$*/bin/pip install --quiet $(PINS) --editable ".[test]"
 	touch $@

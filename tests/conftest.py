@@ -1,6 +1,7 @@
 """Keras picks its backend once per process, so tests marked `keras` run once for each."""
 
 import os
+from pathlib import Path
 
 from hypothesis import settings
 
@@ -8,6 +9,9 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The tests spend their time compiling. XLA's own rewrites, which can change results, stay on.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Many tests compile the same program, so a cache helps even on its first run.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # `make test` runs two processes at once.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

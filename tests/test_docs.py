@@ -59,6 +59,7 @@ def test_the_reference_lists_just_the_public_names(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["jax_trainer", "torch_trainer", pytest.param("keras_fit", marks=pytest.mark.keras)]
 )
@@ -68,6 +69,8 @@ def test_the_guides_examples_learn(name, tmp_path):
     assert name == "keras_fit" or "skipped_steps=0" in out
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_the_demo(tmp_path):
     out = python(ROOT / "examples/demo.py", "plot.png", "6", folder=tmp_path)
     rows = re.findall(r"^(float32|stock float16|halfstep) +([\d,]+|nan) +\d+$", out, re.MULTILINE)
@@ -76,6 +79,7 @@ def test_the_demo(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_sam_example_learns():
     import keras
 

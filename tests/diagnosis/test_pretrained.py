@@ -8,6 +8,8 @@ from sklearn.datasets import load_sample_images
 import halfstep
 from examples import flan_t5
 
+pytestmark = pytest.mark.slow
+
 OTHER_SENTENCES = [
     ("Is the following review positive? The film dragged on and on.", "no"),
     ("translate English to French: Where is the nearest station?", "Où est la gare ?"),

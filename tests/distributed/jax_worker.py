@@ -27,7 +27,7 @@ def play(scenario):
     ]
     optimizer = optax.sgd(problem.LEARNING_RATE)
     trainer = halfstep.jax.Trainer(
-        loss_fn, params, optimizer, rule=agreement.RULE, **scenario.options
+        loss_fn, params, optimizer, rule=scenario.rule, **scenario.options
     )
     whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))
 

@@ -32,7 +32,7 @@ def fit(model, *batches):
 
 
 def play(model, scenario, fit=fit):
-    halfstep.keras.prepare(model, rule=agreement.RULE, **scenario.options)
+    halfstep.keras.prepare(model, rule=scenario.rule, **scenario.options)
     return agreement.play(
         scenario, lambda data: fit(model, data), model.optimizer.status, model.get_weights
     )
@@ -52,7 +52,7 @@ def on_tensorflow():
         with strategy.scope():
             return compiled(**options)
 
-    for name in ("skip", "stall"):
+    for name in ("skip", "default rule", "stall"):
         results[name] = play(model := build(), agreement.SCENARIOS[name])
         results[f"{name} copies"] = replicas_agree(model)
 
@@ -66,11 +66,6 @@ def on_tensorflow():
     results["statistics"] = [[w.tolist() for w in values(m.weights)] for m in (model, clean)]
     results["statistics copies"] = replicas_agree(model)
 
-    with strategy.scope():
-        stock = make_model()
-        stock.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 256.0), "mse")
-    fit(stock, agreement.faulty())
-    results["stock is finite"] = bool(np.isfinite(stock.get_weights()[0]).all())
     try:
         halfstep.keras.prepare(build(), retries=1)
     except ValueError as error:

@@ -49,7 +49,7 @@ def test_trainer_agreement(name):
     scenario, mesh = agreement.SCENARIOS[name], make_mesh()
     params = jax.device_put(initial_params(), [NamedSharding(mesh, s) for s in (P("model"), P())])
     optimizer = optax.sgd(problem.LEARNING_RATE)
-    trainer = hj.Trainer(loss_fn, params, optimizer, rule=agreement.RULE, **scenario.options)
+    trainer = hj.Trainer(loss_fn, params, optimizer, rule=scenario.rule, **scenario.options)
     outcome = agreement.play(scenario, trainer.step, trainer.status, lambda: trainer.params)
     agreement.check(name, [outcome])
 
@@ -142,7 +142,9 @@ def test_one_compilation_unchanged_shardings_and_the_single_device_result(kind, 
         "sam": SAM(0.5),
     }
     params = mlp(make_mesh(kind=kind))
-    trainer, single = (hj.Trainer(mlp_loss, p, momentum(), **options) for p in (params, mlp()))
+    # Clipped, or the large batch would saturate the model, and rounding would decide the rest.
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), momentum())
+    trainer, single = (hj.Trainer(mlp_loss, p, optimizer, **options) for p in (params, mlp()))
     before = jax.tree.map(lambda x: x.sharding, (params, trainer.opt_state))
     batches = [wide(0), wide(1, 2.0**30), wide(2, 2.0**10), wide(3), wide(4)]
     trainer.step(batches[0])
@@ -160,7 +162,9 @@ def test_one_compilation_unchanged_shardings_and_the_single_device_result(kind, 
     assert seen
     assert trainer.status() == single.status()
     assert min(trainer.status().skipped_steps, trainer.status().retried_steps) > 0
-    assert_close(trainer.params, single.params, 0.2)
+    start, ours, theirs = (copies(tree) for tree in (mlp(), trainer.params, single.params))
+    moved, apart = ([a - b for a, b in zip(x, theirs, strict=True)] for x in (start, ours))
+    assert problem.norm(apart) < 0.01 * problem.norm(moved)
 
 
 @pytest.mark.parametrize("sam", [None, SAM(0.5)])
@@ -263,7 +267,7 @@ class TestKeras:
 
         scenario = agreement.SCENARIOS[name]
         with self.distribution(kind).scope():
-            run = Prepared(agreement.RULE, **scenario.options)
+            run = Prepared(scenario.rule, **scenario.options)
 
             def fit(data):
                 run.model.fit(*data[:2], sample_weight=data[2], batch_size=8, verbose=0)

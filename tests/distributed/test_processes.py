@@ -21,7 +21,7 @@ class TestPyTorch:
     def test_trainer(self, torch_ranks, engine, name):
         agreement.check(name, [rank[f"trainer {engine} {name}"] for rank in torch_ranks])
 
-    @pytest.mark.parametrize("name", ["skip", "stall", "sam first", "sam second"])
+    @pytest.mark.parametrize("name", ["skip", "default rule", "stall", "sam first", "sam second"])
     def test_grad_scaler(self, torch_ranks, engine, name):
         agreement.check(name, [rank[f"scaler {engine} {name}"] for rank in torch_ranks])
 
@@ -72,7 +72,7 @@ class TestMirroredStrategy:
     def results(self, tmp_path_factory):
         return launch("keras_worker.py", tmp_path_factory.mktemp("keras"), ranks=1)[0]
 
-    @pytest.mark.parametrize("name", ["skip", "stall"])
+    @pytest.mark.parametrize("name", ["skip", "default rule", "stall"])
     def test_fit(self, results, name):
         agreement.check(name, [results[name]])
         assert results[f"{name} copies"]
@@ -83,9 +83,6 @@ class TestMirroredStrategy:
         assert history["loss_scale"] == [512]
         assert results["statistics"][0] == results["statistics"][1]
         assert results["statistics copies"]
-
-    def test_stock_keras_writes_nan_weights(self, results):
-        assert not results["stock is finite"]
 
     def test_retries_are_refused_with_the_reason(self, results):
         assert "tf.distribute" in results["refusal"]

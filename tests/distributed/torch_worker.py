@@ -35,7 +35,7 @@ def with_trainer(engine, scenario):
     model = ENGINES[engine](make_model())
     optimizer = sgd(model, fused=engine == "ddp")
     trainer = halfstep.torch.Trainer(
-        loss_fn, model, optimizer, rule=agreement.RULE, **scenario.options
+        loss_fn, model, optimizer, rule=scenario.rule, **scenario.options
     )
     return agreement.play(
         scenario,
@@ -45,8 +45,9 @@ def with_trainer(engine, scenario):
     )
 
 
-def with_scaler(engine, scenario, rule=agreement.RULE):
-    model, scaler = ENGINES[engine](make_model()), halfstep.torch.GradScaler("cpu", rule=rule)
+def with_scaler(engine, scenario, rule=None):
+    model = ENGINES[engine](make_model())
+    scaler = halfstep.torch.GradScaler("cpu", rule=rule or scenario.rule)
     optimizer = sgd(model)
 
     def step(data):
@@ -126,7 +127,7 @@ results = {"no gradients": without_gradients_on_rank_0()}
 for engine in ENGINES:
     for name, scenario in agreement.SCENARIOS.items():
         results[f"trainer {engine} {name}"] = with_trainer(engine, scenario)
-    for name in ("skip", "sam first", "sam second"):
+    for name in ("skip", "default rule", "sam first", "sam second"):
         results[f"scaler {engine} {name}"] = with_scaler(engine, agreement.SCENARIOS[name])
     at_floor = halfstep.Fixed(256, stall_after=3)
     results[f"scaler {engine} stall"] = with_scaler(engine, agreement.SCENARIOS["stall"], at_floor)

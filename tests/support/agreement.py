@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from halfstep import SAM, Backoff, StallError
+from halfstep import SAM, Adaptive, Backoff, StallError
 from support import problem
 
 
@@ -23,6 +23,7 @@ _RETRY = [CLEAN[0], faulty(2.0**8)]
 _FAR = SAM(300.0)
 _CALM = [problem.batch(i, 2.0**-8) for i in range(2)]
 _SECOND = [_CALM[0], (*faulty()[:2], np.float32([2.0**-8] * 7 + [16])), _CALM[1]]
+RULE = Backoff(256, stall_after=3)
 
 
 @dataclasses.dataclass
@@ -32,10 +33,12 @@ class Scenario:
     applied: list
     skipped: int
     scale: float | None = 128
+    rule: object = RULE
 
 
 SCENARIOS = {
     "skip": Scenario({}, _SKIP, CLEAN, 1),
+    "default rule": Scenario({}, _SKIP, CLEAN, 1, 32, Adaptive(256)),
     "stall": Scenario({}, [CLEAN[0], *[faulty(x=np.nan)] * 9], CLEAN[:1], 3, 256),
     "retry": Scenario({"retries": 9}, _RETRY, _RETRY, 0, None),
     "sam first": Scenario({"sam": SAM(1.0)}, _SKIP, CLEAN, 1),
@@ -43,7 +46,6 @@ SCENARIOS = {
     "accumulation": Scenario({"accumulation_steps": 2}, _SKIP, CLEAN, 1),
     "sam accumulation": Scenario({"accumulation_steps": 2, "sam": SAM(1.0)}, _SKIP, CLEAN, 1),
 }
-RULE = Backoff(256, stall_after=3)
 
 
 def play(scenario, step, status, weights):

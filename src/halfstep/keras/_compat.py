@@ -1,6 +1,6 @@
 """Keras's private names, the differences between its releases, and halfstep's patches.
 
-Each is here because Keras offers no public way. tests/keras/test_compat.py fails when one moves.
+Each is here because Keras offers no public way. tests/on_keras/test_compat.py fails when one moves.
 """
 
 import contextlib

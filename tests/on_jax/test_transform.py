@@ -99,10 +99,23 @@ def test_none_empty_and_sparse_gradients():
     assert tx.update({}, state)[1].scaler.skipped == 0
 
 
-def test_of_two_optimizers_only_the_one_that_overflows_skips():
-    tx, params = hj.loss_scaled(optax.sgd(2.0**-4), Backoff(256)), initial_params()
-    results = [step_function(tx)((params, tx.init(params)), batch(0, s))[0] for s in (1, 2.0**30)]
-    assert [hj.status(state).skipped_steps for _, state in results] == [0, 1]
+def test_of_two_optimizers_in_one_step_only_the_one_that_overflows_skips():
+    """The kernel and the bias each have an optimizer, at scales of which only one fits."""
+    txs = [hj.loss_scaled(optax.sgd(2.0**-4), Backoff(scale)) for scale in (256, 2.0**30)]
+
+    @jax.jit
+    def step(params, states):
+        def update(i):
+            grads = hj.value_and_grad(loss_fn)(states[i], params, batch())[1]
+            return txs[i].step(grads[i], states[i], params[i])
+
+        return [*zip(update(0), update(1), strict=True)]
+
+    params = initial_params()
+    (kernel, bias), states = step(params, [tx.init(p) for tx, p in zip(txs, params, strict=True)])
+    assert [hj.status(state).scale for state in states] == [256, 2.0**29]
+    np.testing.assert_allclose(kernel, problem.train([batch()])[0], atol=1e-3)
+    assert_same_bits([bias], [problem.BIAS])
 
 
 def test_value_and_grad_gives_the_true_loss_and_scaled_gradients():
@@ -121,6 +134,30 @@ def test_a_loop_that_never_scales_is_warned_once():
         for _ in range(3):
             tx.update(params, tx.init(params))
     assert sum("never scaled" in str(w.message) for w in caught) == 1
+
+
+@pytest.mark.parametrize("donate", [(), (0, 1)])
+def test_a_sweep_that_reuses_a_compiled_gradient_is_not_warned(donate):
+    gradient = jax.jit(hj.value_and_grad(loss_fn))
+    for rate in (0.01, 0.02):
+        tx, params = hj.loss_scaled(optax.sgd(rate), Backoff(256)), initial_params()
+        state = tx.init(params)
+        grads = gradient(state, params, batch())[1]
+        params, state = jax.jit(tx.step, donate_argnums=donate)(grads, state, params)
+        assert_moved_like(params, problem.train([batch()], lr=rate))
+
+
+def test_a_second_optimizer_that_is_left_unscaled_is_warned():
+    first, second = (hj.loss_scaled(optax.sgd(1)) for _ in range(2))
+    params = initial_params()
+
+    def step(states):
+        first.update(hj.value_and_grad(loss_fn)(states[0], params, batch())[1], states[0])
+        second.update(jax.grad(loss_fn)(params, batch()), states[1])
+
+    with pytest.warns(RuntimeWarning, match="never scaled") as caught:
+        jax.jit(step)([first.init(params), second.init(params)])
+    assert len(caught) == 1
 
 
 def test_wrong_use_is_refused():

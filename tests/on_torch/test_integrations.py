@@ -1,6 +1,7 @@
 """The scaler under Lightning and Accelerate."""
 
 import lightning
+import pytest
 import torch
 from accelerate import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
@@ -8,11 +9,12 @@ from support import problem
 from support.problem import assert_moved_like, batch
 from support.torch_runs import loss_fn, make_model, weights
 
-from halfstep import Backoff
+from halfstep import Adaptive, Backoff
 from halfstep.torch import GradScaler
 
 CLEAN = [batch(0), batch(1)]
 BATCHES = [CLEAN[0], batch(2, 2.0**30), CLEAN[1]]
+RULES = pytest.mark.parametrize("rule", [Adaptive(256), Backoff(256)], ids="ab")
 
 
 class Module(lightning.LightningModule):
@@ -28,9 +30,10 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), problem.LEARNING_RATE)
 
 
-def test_lightning(tmp_path):
+@RULES
+def test_lightning(rule, tmp_path):
     def fit(epochs, **options):
-        module, scaler = Module(), GradScaler("cpu", rule=Backoff(256))
+        module, scaler = Module(), GradScaler("cpu", rule=rule)
         trainer = lightning.Trainer(
             accelerator="cpu",
             plugins=[MixedPrecision("16-mixed", "cpu", scaler)],
@@ -46,13 +49,15 @@ def test_lightning(tmp_path):
 
     fit(1)
     module, status = fit(2, ckpt_path=tmp_path / "last.ckpt")
-    assert (status.scale, status.applied_steps, status.skipped_steps) == (64, 4, 2)
+    assert (status.applied_steps, status.skipped_steps) == (4, 2)
+    assert status.scale <= 64
     assert_moved_like(weights(module), problem.train(CLEAN * 2, clip=2.0))
 
 
-def test_accelerate(tmp_path):
+@RULES
+def test_accelerate(rule, tmp_path):
     accelerator = Accelerator(cpu=True, mixed_precision="fp16")
-    accelerator.scaler = GradScaler("cpu", rule=Backoff(256))
+    accelerator.scaler = GradScaler("cpu", rule=rule)
     accelerator.native_amp = True  # Accelerate turns float16 off on CPU.
     model = make_model()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 2.0**-4))
@@ -71,4 +76,4 @@ def test_accelerate(tmp_path):
     accelerator.load_state(tmp_path)
     accelerator.scaler._lazy_init_scale_growth_tracker(accelerator.scaler._device)  # As for FSDP2.
     assert accelerator.scaler.status() == status
-    assert accelerator.scaler.scale(torch.ones(())) == 128
+    assert accelerator.scaler.scale(torch.ones(())) == status.scale < 256

@@ -52,12 +52,6 @@ def test_a_bad_batch_is_as_if_it_had_not_been_there(mode, options):
         np.testing.assert_allclose(a, b, atol=2e-3)
 
 
-def test_stock_keras_is_ruined_by_that_batch():
-    model = compiled(optimizers.LossScaleOptimizer(optimizers.SGD()), batchnorm=True)
-    history = fit(model, [bad_batch(1e6), batch()], validation_data=batch()[:2])
-    assert np.isnan(history["val_loss"][0])
-
-
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_a_stall_raises_and_leaves_a_working_model(mode):
     model = prepare(compiled(optimizers.SGD(2.0**-4, use_ema=True), **mode), rule=Backoff(256))

@@ -75,13 +75,13 @@ def test_protection_and_settings_survive_compile_and_a_new_optimizer():
     assert (model.optimizer.rule, model.optimizer.get_config()["prepared"]["retries"]) == (RULE, 9)
 
 
-def test_a_clone_is_prepared_or_not_compiled():
-    clone = keras.models.clone_model(prepare(compiled()))
-    if clone.compiled:
-        assert_protected(clone)
-    else:
-        with pytest.raises(ValueError, match="compile"):
-            clone.fit(*batch()[:2])
+def test_a_clone_shares_nothing_with_the_prepared_model():
+    model = train(prepare(compiled(), rule=RULE, retries=9))
+    before, clone = state(model), keras.models.clone_model(model)
+    clone.compile("adam", "mse")
+    assert "skipped_steps" not in clone.fit(*batch()[:2], verbose=0).history
+    assert_protected(prepare(clone))
+    assert_same_bits(state(model), before)
 
 
 def test_a_prepared_optimizer_without_its_model_refuses_to_train():
