@@ -52,5 +52,7 @@ $(KERAS_LANES): lane-%: $(VENV)/installed
 
 .venv-oldest/installed: PINS = --constraint tests/oldest.txt
 .venv-oldest/installed .venv-newest/installed: %/installed: pyproject.toml | %/bin/pip
+	# conda-forge's optree needs a newer C++ runtime than TensorFlow may have loaded.
+	$*/bin/pip install --quiet --force-reinstall --no-deps optree
 	$*/bin/pip install --quiet $(PINS) --editable ".[test]"
 	touch $@

@@ -23,18 +23,16 @@ def make_mesh(data=2, model=4, kind=AxisType.Auto):
     return jax.make_mesh((data, model), ("data", "model"), axis_types=(kind, kind))
 
 
+EVENTS = []
+jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: EVENTS.append(event))
+
+
 @contextlib.contextmanager
 def compilations():
     """Collects the compilations that JAX itself reports."""
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    seen, start = [], len(EVENTS)
     yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
+    seen += [event for event in EVENTS[start:] if event.endswith("backend_compile_duration")]
 
 
 def small_collectives(text):
@@ -329,7 +327,7 @@ class TestKeras:
 
     def test_a_layout_map_that_matches_nothing_warns(self):
         with (
-            self.distribution("model", key="kernel").scope(),
+            self.distribution("model", key="dense/weight").scope(),
             pytest.warns(UserWarning, match="sharded nothing"),
         ):
             hj.Trainer.from_keras(self.wide_model())

@@ -5,9 +5,11 @@ import socket
 import pytest
 from support import agreement
 from support.processes import launch
+from support.versions import needs
 
 NAMES = list(agreement.SCENARIOS)
 KERAS_NAMES = [name for name in NAMES if "accumulation" not in name]
+FSDP2_ON_CPU = needs("torch", "2.7", "FSDP2 needs a GPU before it")
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +17,7 @@ def torch_ranks(tmp_path_factory):
     return launch("torch_worker.py", tmp_path_factory.mktemp("torch"))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp2", marks=FSDP2_ON_CPU)])
 class TestPyTorch:
     @pytest.mark.parametrize("name", NAMES)
     def test_trainer(self, torch_ranks, engine, name):
@@ -54,6 +56,7 @@ def test_jax_processes(jax_ranks, name):
 
 @pytest.mark.keras
 @pytest.mark.backends("torch")
+@needs("keras", "3.16", "keras.distribution has no PyTorch backend before it")
 class TestKerasOnPyTorch:
     @pytest.fixture(scope="class")
     def ranks(self, tmp_path_factory):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from support import agreement, problem
 from support.torch_runs import loss_fn, make_model
+from support.versions import at_least
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
@@ -20,6 +21,8 @@ rank, folder = int(sys.argv[1]), Path(sys.argv[2])
 dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
 mesh = init_device_mesh("cpu", (2,))
 ENGINES = {"ddp": DistributedDataParallel, "fsdp2": lambda model: fully_shard(model, mesh=mesh)}
+if not at_least("torch", "2.7"):
+    del ENGINES["fsdp2"]
 
 
 def whole(model):

@@ -107,7 +107,7 @@ def test_the_transformation_in_an_nnx_optimizer():
             loss = mse(model(data[0]), data)
             return hj.scale_loss(loss, state), loss
 
-        state = nnx.as_pure(optimizer.opt_state)
+        state = optimizer.opt_state
         grads, loss = nnx.grad(scaled_loss, has_aux=True)(model)
         optimizer.update(model, grads, loss=loss)
         return loss

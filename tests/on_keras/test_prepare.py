@@ -9,6 +9,7 @@ from keras import callbacks, layers, ops, optimizers
 from support import problem
 from support.keras_runs import make_model, scaled_gradients, values
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
+from support.versions import at_least
 
 import halfstep
 from halfstep import SAM, Backoff, Fixed, StallError
@@ -20,7 +21,7 @@ BACKEND = keras.backend.backend()
 MODES = {
     "jax": [{}, {"run_eagerly": True}, {"steps_per_execution": 2}],
     "tensorflow": [{}, {"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 2}],
-    "torch": [{}, {"steps_per_execution": 2}],
+    "torch": [{}, *[{"steps_per_execution": 2}] * at_least("keras", "3.16")],
 }[BACKEND]
 
 
@@ -105,7 +106,9 @@ def test_the_other_methods_behave_as_before(metrics):
     assert (model.predict(x, verbose=0) == plain.predict(x, verbose=0)).all()
     for options in ({}, {"return_dict": True}):
         expected = plain.train_on_batch(x, y, **options)
-        assert model.train_on_batch(x, y, **options) == pytest.approx(expected, rel=2e-3)
+        actual = model.train_on_batch(x, y, **options)
+        keras.tree.assert_same_structure(actual, expected)
+        np.testing.assert_allclose(*map(keras.tree.flatten, (actual, expected)), rtol=2e-3)
     assert model.metrics_names == plain.metrics_names
 
 

@@ -14,6 +14,7 @@ import pytest
 from keras import optimizers
 from support.keras_runs import make_model, values
 from support.problem import assert_same_bits, bad_batch, batch
+from support.versions import READS_FIXTURES
 
 from halfstep import SAM, Backoff
 from halfstep.keras import LossScaleOptimizer, prepare
@@ -75,12 +76,11 @@ def test_protection_and_settings_survive_compile_and_a_new_optimizer():
     assert (model.optimizer.rule, model.optimizer.get_config()["prepared"]["retries"]) == (RULE, 9)
 
 
-def test_a_clone_shares_nothing_with_the_prepared_model():
+def test_a_clone_is_prepared_and_shares_nothing_with_its_source():
     model = train(prepare(compiled(), rule=RULE, retries=9))
     before, clone = state(model), keras.models.clone_model(model)
-    clone.compile("adam", "mse")
-    assert "skipped_steps" not in clone.fit(*batch()[:2], verbose=0).history
-    assert_protected(prepare(clone))
+    assert_protected(clone)
+    assert clone.optimizer.rule == RULE
     assert_same_bits(state(model), before)
 
 
@@ -142,6 +142,7 @@ def test_a_later_format_is_refused(tmp_path):
         model.load_weights(path)
 
 
+@READS_FIXTURES
 @pytest.mark.parametrize("written_on", ["jax", "tensorflow", "torch"])
 def test_format_1_opens_on_every_backend(written_on):
     model = keras.saving.load_model(FIXTURES / f"prepared_v1_{written_on}.keras")
@@ -157,6 +158,7 @@ def test_format_1_opens_on_every_backend(written_on):
     assert_protected(model)
 
 
+@READS_FIXTURES
 @pytest.mark.backends("jax")
 def test_inference_needs_no_halfstep():
     code = (

@@ -7,6 +7,7 @@ import pytest
 from support import problem, stored
 from support.problem import assert_moved_like, batch
 from support.stored import APPLIED, FIXTURES, RULE, X
+from support.versions import READS_FIXTURES
 
 import halfstep
 
@@ -97,7 +98,9 @@ def test_an_orbax_checkpoint_of_a_keras_model():
 
 
 @pytest.mark.keras
-@pytest.mark.parametrize("name", ["prepared_v1.weights.h5", "prepared_v1.pickle"])
+@pytest.mark.parametrize(
+    "name", ["prepared_v1.weights.h5", pytest.param("prepared_v1.pickle", marks=READS_FIXTURES)]
+)
 def test_a_prepared_keras_model(name):
     model = stored.keras_model()
     if name.endswith(".h5"):

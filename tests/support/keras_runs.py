@@ -63,7 +63,8 @@ class Prepared(Run):
         self.model = halfstep.keras.prepare(self.compiled(), rule=self.rule, **self.options)
 
     def step(self, batch):
-        return self.model.train_on_batch(*batch)
+        self.model.reset_metrics()  # As `train_on_batch` does itself from Keras 3.16 on.
+        return float(self.model.train_on_batch(*batch))
 
     def weights(self):
         return values(self.model.trainable_variables)

@@ -31,7 +31,7 @@ def loss(weights, data):
 
 
 def gradients(weights, data):
-    x, y, weight = (np.float64(part) for part in data)
+    x, y, weight = (np.asarray(part, np.float64) for part in data)
     delta = 2 * weight[:, None] * (x @ weights[0] + weights[1] - y) / len(x)
     return [x.T @ delta, delta.sum(0)]
 
@@ -51,7 +51,7 @@ def sam_gradients(weights, data, sam):
 
 def train(batches, optimizer="sgd", lr=LEARNING_RATE, clip=None, decay=0.0, sam=None, parts=1):
     """The weights after these batches."""
-    weights = [np.float64(KERNEL), np.float64(BIAS)]
+    weights = [KERNEL.astype(np.float64), BIAS.astype(np.float64)]
     first, second = [0.0, 0.0], [0.0, 0.0]
     for count, data in enumerate(batches, 1):
         if sam is None:

@@ -13,7 +13,8 @@ def launch(script, folder, *args, ranks=2, timeout=240, **env):
     """Run `script rank folder *args` for each rank, and return what each left in `rank.json`."""
     env = (
         os.environ
-        | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent / "src")])}
         | env
     )
     logs = [folder / f"{rank}.log" for rank in range(ranks)]
