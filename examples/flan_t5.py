@@ -34,6 +34,11 @@ def loss_fn(model: torch.nn.Module, batch: Any) -> torch.Tensor:
     return model(**batch).loss
 
 
+def tokens(batch: Any) -> torch.Tensor:
+    """The model's loss is a mean over these, so each micro-batch is weighted by them."""
+    return (batch["labels"] != -100).sum()
+
+
 def main() -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
@@ -47,7 +52,9 @@ def main() -> None:
 
     model = halfstep.repair(model, report)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    trainer = halfstep.torch.Trainer(loss_fn, model, optimizer, clip_norm=1.0, retries=4)
+    trainer = halfstep.torch.Trainer(
+        loss_fn, model, optimizer, clip_norm=1.0, retries=4, accumulation_steps=2, weight_fn=tokens
+    )
     for step in range(6):
         logs = trainer.step(encode(tokenizer, PAIRS[2:]))
         print(f"step {step}: loss {logs['loss']:.3f} at scale {logs['loss_scale']:g}")

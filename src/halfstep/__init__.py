@@ -8,6 +8,7 @@ import importlib as _importlib
 import types as _types
 
 from halfstep._diagnose import diagnose, repair
+from halfstep.core.alarms import SkipWarning
 from halfstep.core.rules import Adaptive, Backoff, Fixed
 from halfstep.core.sam import SAM
 from halfstep.core.status import StallError, Status
@@ -19,6 +20,7 @@ __all__ = [
     "Backoff",
     "Fixed",
     "Report",
+    "SkipWarning",
     "StallError",
     "Status",
     "diagnose",

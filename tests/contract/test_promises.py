@@ -140,7 +140,7 @@ def test_a_long_run_of_zero_gradients_warns_once(start):
     assert sum("have been zero" in str(w.message) for w in caught) == 1
 
 
-SIZES = [1, 1, 2.0**12, 2.0**12, 2.0**12, *[2.0**-14] * 20, 0, 1, 1, 1]
+SIZES = [1, 1, 2.0**12, 2.0**12, 2.0**12, *[1.5 * 2.0**-12] * 20, 0, 1, 1, 1]
 
 
 @pytest.mark.parametrize("rule", [Adaptive(), Backoff(growth_interval=3, hysteresis=2)], ids="ab")

@@ -2,6 +2,7 @@ import dataclasses
 import math
 import subprocess
 import sys
+import warnings
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from halfstep import SAM, Adaptive, Backoff, Fixed, StallError
 from halfstep.core import machine
 from halfstep.core.state import HOST, Observation
-from halfstep.core.status import Watch, status_of
+from halfstep.core.status import Watch
 
 
 @st.composite
@@ -53,7 +54,7 @@ def test_skips_and_stalls_follow_their_definitions(rule, run):
         hopeless = (
             hopeless + 1 if bad and (not loss_finite or before.scale == rule.min_scale) else 0
         )
-        status = status_of(state)
+        status = Watch().status(state)
         assert (status.skipped_steps, status.applied_steps) == (skipped, count - skipped)
         assert status.last_step_skipped == bad
         assert status.stalled == (hopeless >= (rule.stall_after or math.inf))
@@ -65,7 +66,7 @@ def test_skips_and_stalls_follow_their_definitions(rule, run):
 def test_polling_raises_on_the_very_step_of_a_stall(rule, run):
     watch = Watch()
     for _, _, state in states(rule, run):
-        if state.stalled:
+        if Watch().status(state).stalled:
             with pytest.raises(StallError):
                 watch.after(1, rule, lambda state=state: state)
         else:
@@ -100,7 +101,7 @@ def test_hysteresis_forgives_overflows_until_the_scale_grows():
 def test_a_min_scale_that_float32_rounds_up_still_stalls():
     rule = Backoff(1, min_scale=0.1, stall_after=2)
     *_, (_, _, state) = states(rule, [Observation(math.inf)] * 6)
-    assert state.stalled
+    assert Watch().status(state).stalled
 
 
 @pytest.mark.parametrize(
@@ -148,3 +149,20 @@ def test_importing_halfstep_imports_no_framework():
 def test_a_missing_framework_names_its_extra(missing, extra):
     result = python(f"import sys; sys.modules[{missing!r}] = None; import halfstep.{extra}")
     assert f"Install the extra halfstep[{extra}]" in result.stderr
+
+
+def warned_at(bad_steps, steps):
+    """The steps on which a watch that is shown every state warns of skips."""
+    watch, found = Watch(), []
+    run = (Observation(1.0, i not in bad_steps) for i in range(steps))
+    for i, (*_, state) in enumerate(states(Fixed(1), run)):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            watch.status(state).check()
+        found += [i] * len(caught)
+    return found
+
+
+def test_ten_skips_in_a_thousand_steps_are_told_and_again_at_each_tenfold():
+    assert warned_at(range(0, 3000, 2), 3000) == [18, 198, 1998]
+    assert warned_at(range(3000, 3800, 80), 4000) == [3720]
+    assert warned_at(range(0, 5000, 125), 5000) == []

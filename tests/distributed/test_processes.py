@@ -33,6 +33,15 @@ class TestPyTorch:
         assert (plain["scalars"], sam["scalars"]) == (1, 2)
         assert plain["syncs"] == (engine == "ddp")
 
+    def test_a_mean_over_tokens_is_taken_over_all_ranks(self, torch_ranks, engine):
+        assert max(rank[f"tokens {engine}"] for rank in torch_ranks) < 1e-3
+
+
+def test_ranks_with_uneven_inputs_finish_in_the_same_state(torch_ranks):
+    first, second = (rank["uneven"] for rank in torch_ranks)
+    assert first == second
+    assert first[:3] == [128, 3, 1]
+
 
 def test_a_pytorch_rank_without_gradients_votes_and_follows(torch_ranks):
     assert [rank["no gradients"] for rank in torch_ranks] == [[128, 1, 1], [128, 1, 0]]

@@ -4,10 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from support import agreement, problem
-from support.torch_runs import loss_fn, make_model
+from support.torch_runs import loss_fn, make_model, mean_over_tokens
 from support.versions import at_least
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
@@ -125,6 +126,31 @@ def deep(engine, **options):
     return {"error": float(error), "scalars": scalars, "syncs": syncs}
 
 
+def over_tokens(engine):
+    """Rank 0 has one micro-batch with nothing in it, and fewer tokens than rank 1."""
+    x, y, _ = problem.batch()
+    mask = np.float32([0, 0, 1, 0, 1, 1, 1, 1])
+    model = ENGINES[engine](make_model())
+    options = {"accumulation_steps": 2, "weight_fn": lambda data: data[2].sum()}
+    trainer = halfstep.torch.Trainer(
+        mean_over_tokens, model, sgd(model), rule=agreement.RULE, **options
+    )
+    trainer.step([part[4 * rank : 4 * rank + 4] for part in (x, y, mask)])
+    expected = problem.train([(x, y, mask * 8 / 5)])
+    return float(max(abs(a - e).max() for a, e in zip(whole(model), expected, strict=True)))
+
+
+def uneven():
+    """Under DDP's `join`, with an overflow after rank 0 has run out of batches."""
+    model = DistributedDataParallel(make_model())
+    trainer = halfstep.torch.Trainer(loss_fn, model, sgd(model), rule=agreement.RULE)
+    with model.join():
+        for size in [1, 1, 2.0**30, 1][: 1 + 3 * rank]:
+            trainer.step(problem.batch(size=size))
+    status = trainer.status()
+    return [status.scale, status.applied_steps, status.skipped_steps, whole(model)[1].item()]
+
+
 alone = dist.new_subgroups(1)[0]
 results = {"no gradients": without_gradients_on_rank_0()}
 for engine in ENGINES:
@@ -134,8 +160,10 @@ for engine in ENGINES:
         results[f"scaler {engine} {name}"] = with_scaler(engine, agreement.SCENARIOS[name])
     at_floor = halfstep.Fixed(256, stall_after=3)
     results[f"scaler {engine} stall"] = with_scaler(engine, agreement.SCENARIOS["stall"], at_floor)
+    results[f"tokens {engine}"] = over_tokens(engine)
     results[f"deep {engine}"] = deep(engine, accumulation_steps=4)
     results[f"deep sam {engine}"] = deep(engine, sam=halfstep.SAM(1.0, adaptive=True))
+results["uneven"] = uneven()
 (folder / f"{rank}.json").write_text(json.dumps(results))
 dist.barrier()
 dist.destroy_process_group()

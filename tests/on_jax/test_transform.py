@@ -173,3 +173,10 @@ def test_wrong_use_is_refused():
         hj.loss_scaled(optax.adam)
     with pytest.raises(ValueError, match="clipping chained into it"):
         hj.Trainer(loss_fn, params, optax.chain(optax.clip_by_global_norm(1), tx))
+
+
+@pytest.mark.parametrize("outer", [optax.MultiSteps, optax.apply_if_finite])
+def test_a_wrapper_that_would_hide_overflows_is_refused(outer):
+    state = outer(hj.loss_scaled(optax.sgd(0.1)), 2).init(jnp.ones(2))
+    with pytest.raises(ValueError, match="Put it outermost"):
+        hj.scale_loss(1.0, state)

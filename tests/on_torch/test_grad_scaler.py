@@ -249,8 +249,26 @@ def test_a_copy_continues_like_the_original(duplicate):
 def test_format_1_opens_and_a_later_one_is_refused():
     saved, scaler = json.loads((FIXTURES / "grad_scaler_v1.json").read_text()), GradScaler("cpu")
     scaler.load_state_dict(saved)
+    saved["halfstep"]["version"] = 2
     assert scaler.state_dict() == saved
     assert (scaler.status().applied_steps, scaler.rule.stall_after) == (2, 3)
     saved["halfstep"]["version"] = 99
     with pytest.raises(ValueError, match="upgrade halfstep"):
         scaler.load_state_dict(saved)
+
+
+def test_a_stall_names_the_optimizer_that_never_steps():
+    model = nn.ModuleDict({"good": nn.Linear(1, 1), "critic": nn.Linear(1, 1)})
+    optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in model.values()]
+    scaler = GradScaler("cpu", rule=Adaptive(8, stall_after=3))
+
+    def both():
+        for part, optimizer, x in zip(model.values(), optimizers, (1, np.nan), strict=True):
+            optimizer.zero_grad()
+            scaler.scale(part(torch.tensor([float(x)])).sum()).backward()
+            scaler.step(optimizer)
+        scaler.update()
+
+    both(), both()
+    with pytest.raises(StallError, match=r"taken 3 steps.*'critic.weight'\) is at fault"):
+        both()

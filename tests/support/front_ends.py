@@ -25,6 +25,7 @@ class Run:
         weight_dtype="float32",
         batchnorm=False,
         dropout=False,
+        over_tokens=False,  # The loss is a mean over the weights, not over the rows.
         **options,
     ):
         vars(self).update(locals())

@@ -54,7 +54,8 @@ class Optax(Run):
         return optax.chain(optax.clip_by_global_norm(self.clip), inner) if self.clip else inner
 
     def loss_fn(self, params, batch, **extra):
-        return loss_fn(params, batch, dtype=self.dtype, **extra)
+        loss = loss_fn(params, batch, dtype=self.dtype, **extra)
+        return loss / batch[2].mean() if self.over_tokens else loss
 
     def build(self):
         self.tx = halfstep.jax.loss_scaled(self.transformation(), self.rule)

@@ -55,7 +55,8 @@ class Prepared(Run):
         cls = {"sgd": keras.optimizers.SGD, "adamw": keras.optimizers.AdamW}[self.optimizer]
         settings = {"epsilon": 1e-12, "use_ema": True} if self.optimizer == "adamw" else {}
         self.inner = cls(self.lr, global_clipnorm=self.clip, weight_decay=self.decay, **settings)
-        model.compile(self.inner, "mse")
+        reduction = "mean_with_sample_weight" if self.over_tokens else "sum_over_batch_size"
+        model.compile(self.inner, keras.losses.MeanSquaredError(reduction))
         self.inner.build(model.trainable_variables)
         return model
 

@@ -26,6 +26,10 @@ def loss_fn(model, batch):
     return (weight * (model(x).float() - y)[:, 0] ** 2).mean()
 
 
+def mean_over_tokens(model, batch):
+    return loss_fn(model, batch) / torch.as_tensor(batch[2]).mean()
+
+
 def weights(model):
     return [p.detach().numpy().T.copy() for p in model.parameters()]
 
@@ -36,8 +40,8 @@ def everything(model, optimizer):
 
 
 class GradScaler(Run):
-    knows_loss = False
     fused = False
+    knows_loss = property(lambda self: not isinstance(self.rule, halfstep.Backoff))  # As stock.
 
     def make_model_and_optimizer(self):
         torch.manual_seed(1)
@@ -105,7 +109,7 @@ class Trainer(GradScaler):
     def build(self):
         self.make_model_and_optimizer()
         self.scaler = halfstep.torch.Trainer(
-            loss_fn,
+            mean_over_tokens if self.over_tokens else loss_fn,
             self.model,
             self.inner,
             clip_norm=self.clip,

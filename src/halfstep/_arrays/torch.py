@@ -1,13 +1,13 @@
 """Reductions and in-place scaling on PyTorch tensors, dense, sparse or sharded.
 
-PyTorch's batched kernels have private names. All that halfstep uses are in this file.
+PyTorch's batched kernels and lazy copies have private names. All in use are in this file.
 """
 
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -20,13 +20,17 @@ from halfstep.core.state import Scalar
 Group: TypeAlias = "dist.ProcessGroup | None"
 """The ranks that decide together; `None` for all."""
 
+ALONE: Any = object()
+"""In place of a group: this rank decides for itself."""
+
 # On CPU a call costs as much as copying this many values, so smaller tensors are joined first,
 # into chunks that stay in the cache.
 _SMALL, _CHUNK = 2**14, 2**20
 
 
 def world_size(group: Group = None) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    several = group is not ALONE and dist.is_available() and dist.is_initialized()
+    return dist.get_world_size(group) if several else 1
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -154,6 +158,37 @@ def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 def clone(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies of this rank's parts, for `restore_`."""
     return [local(tensor.detach()).clone() for tensor in tensors]
+
+
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """A copy that shares the tensor's memory until either is written to, if one can be had."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or (tensor.is_cpu and tensor.is_shared()):
+        return None
+    if not tensor.untyped_storage().resizable():  # NumPy or a mapped file has the memory too.
+        return None
+    return torch._lazy_clone(tensor.detach()) if tensor.is_cpu or tensor.is_cuda else None
+
+
+def cheapest_copy(tensor: Tensor) -> Tensor:
+    """A lazy clone of a large tensor that is not being trained, and otherwise a real one."""
+    lazy = None if tensor.requires_grad or tensor.numel() <= _SMALL else lazy_clone(tensor)
+    return clone([tensor])[0] if lazy is None else lazy
+
+
+def is_untouched(tensor: Tensor, copy: Tensor) -> bool:
+    """Whether `copy` is a lazy clone, and no one has asked to write to the tensor since."""
+    return torch._C._is_cow_tensor(copy) and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the writes to the tensor, other than through `.data`."""
+    return tensor._version
+
+
+def are_finite(tensors: Sequence[Tensor], group: Group = None) -> bool:
+    """Whether no rank holds NaN or inf in them. Waits on the device."""
+    flags = [local(t.detach()).isfinite().all().to(tensors[0].device) for t in tensors]
+    return not flags or not sum_over_ranks((~torch.stack(flags)).sum().float(), group)
 
 
 def restore_(tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> None:

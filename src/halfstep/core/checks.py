@@ -2,6 +2,9 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import TypeVar
+
+F = TypeVar("F")
 
 
 def number(name: str, value: object, above: float, below: float) -> float:
@@ -22,6 +25,12 @@ def count(name: str, value: object, least: int) -> int:
     if not least <= int(value) < 2**31:
         raise ValueError(f"`{name}` must be from {least} to 2**31 - 1. Received: {name}={value!r}")
     return int(value)
+
+
+def function(name: str, value: F) -> F:
+    if value is not None and not callable(value):
+        raise TypeError(f"`{name}` must be a function or None. Received: {name}={value!r}")
+    return value
 
 
 def no_float16_weights(names: Sequence[str], fix: str) -> None:

@@ -40,10 +40,20 @@ class Format:
         return content
 
 
-TORCH_SCALER = Format("The saved loss scaler")
-KERAS_SCALER = Format("The saved loss scaler")
-KERAS_OPTIMIZER = Format("The optimizer's config")
+def _with_empty_tallies(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 counts recent skips in bits of the state that version 1 left at zero."""
+    return content
+
+
+def _with_stock_settings(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 repeats two of the rule's settings under the stock class's names."""
+    return {"initial_scale": None, "dynamic_growth_steps": None, **content}
+
+
+TORCH_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
+KERAS_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
+KERAS_OPTIMIZER = Format("The optimizer's config", (_with_stock_settings,))
 KERAS_REPAIRED_LAYER = Format("The repaired layer")
-JAX_TRAINER = Format("The trainer's state")
+JAX_TRAINER = Format("The trainer's state", (_with_empty_tallies,))
 PLAN = Format("The plan")
 REPORT = Format("The report")

@@ -3,7 +3,9 @@
 import array
 import math
 
-from halfstep.core.rules import Backoff, Rule, blank_state
+from halfstep.core import tally
+from halfstep.core.adaptive import blank_state
+from halfstep.core.rules import Backoff, Rule
 from halfstep.core.state import (
     FLOAT_FIELDS,
     HOST,
@@ -67,13 +69,14 @@ def _after_clean(xp: Namespace, rule: Rule, s: State, norm: Scalar) -> State:
     moved = rule.after_clean(xp, s, norm)
     # Overflows that went on at `min_scale` were not the scale's fault, so their fall is undone.
     back = (s.hopeless > 0) & (s.scale <= _least(rule)) & (s.anchor > s.scale)
+    new_block = (s.applied + 1) % tally.BLOCK == 0
     return moved._replace(
         scale=xp.where(back, s.anchor, moved.scale),
         anchor=xp.where(back | (norm == 0), s.anchor, s.scale),
         applied=s.applied + 1,
-        outcome=_APPLIED,
+        outcome=tally.aged(xp, s.outcome, new_block),  # Its value, 0, says "applied".
         hopeless=0,
-        stalled=0,
+        stalled=tally.aged(xp, s.stalled, new_block),
         zeros=xp.where(norm == 0, s.zeros + 1, 0),
     )
 
@@ -82,28 +85,44 @@ def _after_overflow(xp: Namespace, rule: Rule, s: State) -> State:
     curable = s.scale > _least(rule)
     outcome = xp.where(curable, s.outcome * 0 + _OVERFLOW, _OVERFLOW_AT_MIN_SCALE)
     hopeless = xp.where(curable, 0, s.hopeless + 1)
-    return _skip(xp, rule, rule.after_overflow(xp, s), outcome, hopeless)
+    # Overflows before the first applied step are the search for a scale.
+    counted = tally.count(xp, s.outcome, (s.applied > 0) | xp.logical_not(curable))
+    return _skip(xp, rule, rule.after_overflow(xp, s)._replace(outcome=counted), outcome, hopeless)
 
 
 def after_bad_loss(xp: Namespace, rule: Rule, s: State) -> State:
     """The state after a step whose loss was not finite. No scale cures that, so it stays."""
+    s = s._replace(stalled=tally.count(xp, s.stalled, True))
     return _skip(xp, rule, s, _NON_FINITE_LOSS, s.hopeless + 1)
+
+
+def advance_as_stock(xp: Namespace, rule: Rule, state: State, observation: Observation) -> State:
+    """`advance`, but a bad loss, though named as the cause, moves the scale as overflow does."""
+    blind = advance(xp, rule, state, Observation(observation.norm))
+    if observation.loss_finite is True:
+        return blind
+    named = after_bad_loss(xp, rule, state)
+    stalled = tally.with_value(named.stalled, tally.value(blind.stalled))
+    return select(
+        xp, observation.loss_finite, blind, blind._replace(outcome=named.outcome, stalled=stalled)
+    )
 
 
 def _skip(xp: Namespace, rule: Rule, s: State, outcome: Scalar, hopeless: Scalar) -> State:
     stalled = s.stalled * 0
     if rule.stall_after is not None:
         stalled = xp.where(hopeless >= rule.stall_after, 1, stalled)
+    outcome, stalled = tally.with_value(s.outcome, outcome), tally.with_value(s.stalled, stalled)
     return s._replace(skipped=s.skipped + 1, outcome=outcome, hopeless=hopeless, stalled=stalled)
 
 
 def was_applied(state: State) -> Scalar:
-    return state.outcome == _APPLIED
+    return tally.value(state.outcome) == _APPLIED
 
 
 def can_retry(state: State) -> Scalar:
     """Whether a lower scale might cure the step that was just skipped."""
-    return state.outcome == _OVERFLOW
+    return tally.value(state.outcome) == _OVERFLOW
 
 
 def begin_retry(xp: Namespace, rule: Rule, state: State) -> State:
@@ -112,7 +131,10 @@ def begin_retry(xp: Namespace, rule: Rule, state: State) -> State:
     if isinstance(rule, Backoff):
         lower = _clamp(xp, rule, scale * rule.backoff_factor)
         scale = xp.where(state.strikes < rule.hysteresis, lower, scale)
-    return state._replace(scale=scale, skipped=state.skipped - 1, retried=state.retried + 1)
+    outcome = tally.uncount(xp, state.outcome)
+    return state._replace(
+        scale=scale, outcome=outcome, skipped=state.skipped - 1, retried=state.retried + 1
+    )
 
 
 def summand(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:

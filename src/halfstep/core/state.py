@@ -53,18 +53,18 @@ class State(NamedTuple):
     anchor: Scalar  # The last scale that gave finite, non-zero gradients.
     peak: Scalar = 0.0  # Adaptive: a decaying maximum of the unscaled norm.
     level: Scalar = 0.0  # Adaptive: where the scaled peak should sit.
-    top: Scalar = 0.0  # Adaptive: the scaled norm at which overflow is expected.
+    top: Scalar = 0.0  # Adaptive: the largest scaled norm that has not overflowed.
     patience: Scalar = 0  # Adaptive: how many zero gradients in a row to sit out.
-    quiet: Scalar = 0  # Adaptive: steps in a row with a norm far under `top`.
+    quiet: Scalar = 0  # Adaptive: how many more of the latest norms were far under `peak` than not.
     calm: Scalar = 0  # Clean steps since the last overflow, or since Backoff last grew.
     strikes: Scalar = 0  # Overflows that the rule has not yet forgiven.
     settled: Scalar = 0  # Adaptive: 0 before the first overflow; then 1, plus how many to excuse.
     applied: Scalar = 0
     skipped: Scalar = 0
     retried: Scalar = 0
-    outcome: Scalar = 0
+    outcome: Scalar = 0  # An `Outcome`, with a `tally` of overflows.
     hopeless: Scalar = 0  # Skips in a row that no lower scale could have cured.
-    stalled: Scalar = 0
+    stalled: Scalar = 0  # 0 or 1, with a `tally` of non-finite losses.
     zeros: Scalar = 0  # Applied steps in a row whose gradients were all zero.
 
 

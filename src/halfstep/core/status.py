@@ -1,13 +1,15 @@
-"""The scaler's state as the user sees it, and the polling that turns a stall into an error."""
+"""The scaler's state as the user sees it, and the polling that turns trouble into a message."""
 
 import dataclasses
-import warnings
+import math
 from collections.abc import Callable
+from typing import TypeAlias
 
+from halfstep.core import alarms, tally
+from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
 from halfstep.core.state import Outcome, State
 
-_LONG_RUN_OF_ZEROS = 100
 _LONGEST_POLL_INTERVAL = 100
 
 _CAUSES = {
@@ -46,95 +48,97 @@ class Status:
     cause: str | None
     zero_steps: int = 0
 
+    _evidence = None  # The watch that read it, and the tallies of recent skips. Not a field.
+
     def check(self) -> None:
-        """Raise `StallError` if the run is stalled, and warn of a long run of zero gradients."""
-        _raise_if_stalled(self)
-        _warn_of_zeros(self)
+        """Raise `StallError` if the run is stalled. Warn if it drops batches, or learns nothing."""
+        watch, *recent = self._evidence or (Watch(), 0, 0)
+        watch.speak(self, *recent)
+
+    def __getstate__(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
 
 
-def status_of(state: State) -> Status:
-    """Read a state whose values are on the host."""
-    outcome = Outcome(int(state.outcome))
-    return Status(
-        scale=float(state.scale),
-        applied_steps=int(state.applied),
-        skipped_steps=int(state.skipped),
-        retried_steps=int(state.retried),
-        last_step_skipped=outcome is not Outcome.APPLIED,
-        stalled=bool(state.stalled),
-        cause=_CAUSES[outcome],
-        zero_steps=int(state.zeros),
-    )
-
-
-def _raise_if_stalled(status: Status) -> None:
-    if not status.stalled:
-        return
-    if status.cause == _CAUSES[Outcome.NON_FINITE_LOSS]:
-        advice = (
-            "The loss itself is NaN or inf, which no loss scale can cure. Either the data holds "
-            "NaN or inf, or the forward pass overflows float16."
-        )
-    else:
-        advice = (
-            f"The gradients are not finite even at the lowest scale allowed, {status.scale:g}. If "
-            "they are merely large, use a rule with a lower `min_scale`. Otherwise the data, the "
-            "loss or a derivative is NaN or inf."
-        )
-    raise StallError(
-        f"Training has stalled: {status.cause}, step after step ({status.skipped_steps} skipped "
-        f"and {status.applied_steps} applied so far). {advice} The last good weights are intact. "
-        "Run halfstep.diagnose(model, batch) on a failing batch to find where it starts."
-    )
-
-
-def _warn_of_zeros(status: Status) -> bool:
-    if status.zero_steps < _LONG_RUN_OF_ZEROS:
-        return False
-    # The text is constant, so that Python's default filter shows it once.
-    warnings.warn(
-        f"All gradients have been zero for {_LONG_RUN_OF_ZEROS} steps or more, so nothing is being "
-        "learned. Check that the loss depends on the weights; halfstep.diagnose(model, batch) "
-        "tells whether float16 underflow is the cause.",
-        RuntimeWarning,
-        stacklevel=3,
-    )
-    return True
-
-
-def warn_of_unscaled_loss(call: str) -> None:
-    """Tell of gradients that arrived although no loss was ever scaled."""
-    warnings.warn(
-        "The loss was never scaled, but the gradients are being divided by the loss scale, so the "
-        f"steps are thousands of times too small. Take the gradients of `{call}`.",
-        RuntimeWarning,
-        stacklevel=3,
-    )
+Explain: TypeAlias = Callable[[Status], str]
+"""Says what a front end knows about a stall. It is called on every rank, on the same step."""
 
 
 class Watch:
-    """Reads the state only on the steps at which a stall could first have come about.
+    """Speaks up about one scaler, each thing once.
 
-    The schedule depends on the state alone, so all ranks raise on the same step.
+    It reads the state only on the steps at which a stall could first have come about. That
+    schedule depends on the state alone, so all ranks raise on the same step.
     """
 
-    def __init__(self) -> None:
-        self._due = 0
-        self._warned = False
+    # Pickles from the first release lack these.
+    advice = alarms.TORCH
+    _told_at = 0
+
+    def __init__(self, advice: Advice = alarms.TORCH) -> None:
+        self.advice, self._due, self._warned = advice, 0, False
 
     def reset(self) -> None:
         """Look again after the next step, because the state was replaced."""
         self._due = 0
 
-    def after(self, steps: int, rule: Rule, read: Callable[[], State]) -> None:
+    def status(self, state: State) -> Status:
+        """Read a state whose values are on the host."""
+        outcome = Outcome(tally.value(int(state.outcome)))
+        status = Status(
+            scale=float(state.scale),
+            applied_steps=int(state.applied),
+            skipped_steps=int(state.skipped),
+            retried_steps=int(state.retried),
+            last_step_skipped=outcome is not Outcome.APPLIED,
+            stalled=bool(tally.value(state.stalled)),
+            cause=_CAUSES[outcome],
+            zero_steps=int(state.zeros),
+        )
+        recent = (tally.total(int(field)) for field in (state.outcome, state.stalled))
+        vars(status).update(_evidence=(self, *recent))
+        return status
+
+    def after(
+        self, steps: int, rule: Rule, read: Callable[[], State], explain: Explain | None = None
+    ) -> None:
         """Note that `steps` more steps ran. `read` fetches the state to the host."""
         self._due -= steps
         if self._due > 0:
             return
-        state = read()
-        status = status_of(state)
-        _raise_if_stalled(status)
-        self._warned = self._warned or _warn_of_zeros(status)
+        status = self.status(state := read())
+        if status.stalled and explain:
+            raise self.stall(status, explain(status))
+        status.check()
         self._due = _LONGEST_POLL_INTERVAL
         if rule.stall_after is not None:
             self._due = min(self._due, rule.stall_after - int(state.hopeless))
+
+    def speak(self, status: Status, overflows: int, bad_losses: int) -> None:
+        if status.stalled:
+            raise self.stall(status, steps_so_far(status))
+        if status.zero_steps >= alarms.LONG_RUN_OF_ZEROS and not self._warned:
+            self._warned = True
+            alarms.warn_of_zeros(self.advice)
+        skipped = status.skipped_steps
+        if skipped < self._told_at:  # Another run, or an earlier checkpoint.
+            self._told_at = 0
+        if overflows + bad_losses >= alarms.MANY_SKIPS and skipped >= 10 * self._told_at:
+            self._told_at = 10 ** round(math.log10(skipped))
+            alarms.warn_of_skips(skipped, status.applied_steps, overflows, bad_losses, self.advice)
+
+    def stall(self, status: Status, details: str) -> StallError:
+        bad_loss = status.cause == _CAUSES[Outcome.NON_FINITE_LOSS]
+        why = alarms.BAD_LOSS if bad_loss else alarms.bad_gradients(status.scale)
+        return StallError(
+            f"Training has stalled: {status.cause}, step after step. {why} {details} "
+            + alarms.find_it(self.advice)
+        )
+
+
+def steps_so_far(status: Status) -> str:
+    return f"Steps: {status.skipped_steps} skipped and {status.applied_steps} applied so far."
+
+
+def explain_with_weights(are_finite: Callable[[], bool]) -> Explain:
+    """For a front end that rolls back whole steps. It claims only what `are_finite` has seen."""
+    return lambda status: f"{steps_so_far(status)} {alarms.about_weights(are_finite())}"

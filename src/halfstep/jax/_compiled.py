@@ -28,6 +28,9 @@ class Compiled:
         self.executables: dict[Any, Any] = {}
 
     def __call__(self, state: PyTree, batch: Batch) -> PyTree:
+        return self.executable_for(state, batch)(state, batch)
+
+    def executable_for(self, state: PyTree, batch: Batch) -> jax.stages.Compiled:
         leaves, structure = jax.tree.flatten(batch)
         kind = (
             structure,
@@ -44,7 +47,7 @@ class Compiled:
                     stacklevel=3,
                 )
             self.executables[kind] = executable
-        return self.executables[kind](state, batch)
+        return self.executables[kind]
 
 
 def _describe(kind: PyTree) -> str:

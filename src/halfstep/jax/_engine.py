@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -38,6 +38,8 @@ class Model(abc.ABC):
 
     has_overwritten = False
     """Whether some "gradients" are really their variables' next values, as in float8 layers."""
+
+    weight_fn: Callable[[Batch], Scalar] | None = None
 
     @abc.abstractmethod
     def forward(
@@ -123,11 +125,18 @@ class _JaxEngine(Engine, Updater):
     def accumulate(self, differentiate: Differentiate, steps: int, batch: _Part) -> Pass:
         stacks, rebuild = self._layout.split(batch.data, steps)
         keys = None if batch.key is None else jax.random.split(batch.key, steps)
+        rows = stacks, keys, self._shares(stacks, rebuild)
 
         def one(state: PyTree, row: PyTree) -> tuple[PyTree, Pass]:
             self._set(state=state)
-            result = differentiate(_Part(rebuild(row[0]), row[1], 1 / steps))
-            return self.carry.state, result
+            data, key, share = rebuild(row[0]), row[1], 1 / steps if row[2] is None else row[2]
+            result = differentiate(_Part(data, key, share))
+            if row[2] is None:
+                return self.carry.state, result
+            # A mean of nothing is NaN, which a share of 0 does not clear.
+            nothing = jax.tree.map(jnp.zeros_like, result)._replace(loss_finite=True)
+            unless_empty = functools.partial(jnp.where, share != 0)
+            return jax.tree.map(unless_empty, (self.carry.state, result), (state, nothing))
 
         def add(so_far: tuple[PyTree, Pass], row: PyTree) -> tuple[tuple[PyTree, Pass], None]:
             (state, more), total = one(so_far[0], row), so_far[1]
@@ -137,11 +146,23 @@ class _JaxEngine(Engine, Updater):
             grads = self._model.merge(self._model.differentiated(summed), largest)
             return (state, total.plus(more, grads, logs)), None
 
-        start, first = self.carry, jax.tree.map(lambda x: x[0], (stacks, keys))
+        start, first = self.carry, jax.tree.map(lambda x: x[0], rows)
         nothing = arrays.zeros_like_result(one, start.state, first)[1]._replace(loss_finite=True)
-        (state, total), _ = jax.lax.scan(add, (start.state, nothing), (stacks, keys))
+        (state, total), _ = jax.lax.scan(add, (start.state, nothing), rows)
         self.carry = start._replace(state=state)
         return total
+
+    def _shares(self, stacks: PyTree, rebuild: Callable[[PyTree], Batch]) -> jax.Array | None:
+        if (weight_fn := self._model.weight_fn) is None:
+            return None
+        weights = jax.lax.map(lambda row: jnp.asarray(weight_fn(rebuild(row)), float), stacks)
+        if weights.size != len(weights):
+            raise ValueError(
+                f"`weight_fn` must return one number. Received: shape {weights.shape[1:]}"
+            )
+        weights = jnp.where(weights >= 0, weights, jnp.nan).reshape(-1).astype(jnp.float32)
+        # If the whole batch is a mean of nothing, it is whatever the loss makes of that.
+        return jnp.where(weights.sum() == 0, 1 / len(weights), weights / weights.sum())
 
     def snapshot(self) -> PyTree:
         return self.carry.state

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from halfstep import _extras
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
-from halfstep.core import formats, machine, settings
+from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar
+from halfstep.core.status import Watch
 from halfstep.jax._compiled import Compiled
 from halfstep.jax._engine import Carry, Model, keep_finite_if
 from halfstep.jax._layout import Layout
@@ -116,6 +117,7 @@ class KerasTrainer(Runner):
         model: keras.Model,
         *,
         rule: Rule | None = None,
+        weight_fn: Callable[[Batch], Scalar] | None = None,
         shard_optimizer_state: bool = False,
         **options: Any,
     ) -> None:
@@ -131,7 +133,7 @@ class KerasTrainer(Runner):
                 "This model has its own train_step, which the trainer would not run. Move the "
                 "custom loss into `compute_loss`, or use halfstep.keras.prepare and `fit`."
             )
-        self._keras_model = model
+        self._keras_model, self._weight_fn = model, checks.function("weight_fn", weight_fn)
         self._distribution = keras.distribution.distribution()
         optimizer = model.optimizer if model.compiled else None
         self._wrapper = optimizer and wrapped(optimizer, rule)
@@ -141,7 +143,7 @@ class KerasTrainer(Runner):
             dataclasses.replace(saved or settings.StepOptions(), **options),
             shard_optimizer_state,
         )
-        self._complete = False
+        self._complete, self._watch = False, Watch(alarms.FROM_KERAS)
         if model.built:
             self._read_model()
 
@@ -156,6 +158,7 @@ class KerasTrainer(Runner):
             if self._rule == wrapper.rule or saved.applied + saved.skipped:
                 scaler = machine.adopt(self._rule, saved)
         adapter = self._adapter = _KerasModel(model, inner)
+        adapter.weight_fn = self._weight_fn
         opt_state = LossScaledState(arrays.as_arrays(scaler), slots)
         carry = Carry(_values(adapter.trainable), opt_state, _values(adapter.state), None)
         if kept is not None:

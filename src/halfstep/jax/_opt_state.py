@@ -6,7 +6,9 @@ from typing import NamedTuple
 import jax
 import optax
 
+from halfstep.core import alarms
 from halfstep.core.state import State
+from halfstep.core.status import Watch
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,6 +21,7 @@ class Usage:
     """
 
     scaled: bool
+    watch: Watch = dataclasses.field(default_factory=lambda: Watch(alarms.OPTAX))  # For `check`.
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Usage):

@@ -9,23 +9,24 @@ import jax.numpy as jnp
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
-from halfstep.core import formats, machine
+from halfstep.core import alarms, formats, machine
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
-from halfstep.core.status import Status, Watch, status_of
+from halfstep.core.status import Status, Watch, explain_with_weights
 from halfstep.jax import _engine
 from halfstep.jax._compiled import Compiled
 from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
 from halfstep.jax._opt_state import LossScaledState
+from halfstep.step import interrupts
 from halfstep.step.engine import Batch
 
 
 class Runner(abc.ABC):
     def __init__(self, rule: Rule, options: StepOptions, shard_slots: bool) -> None:
         self._rule, self._options = rule, options
-        self._shard_slots, self._watch = shard_slots, Watch()
+        self._shard_slots, self._watch = shard_slots, Watch(alarms.JAX)
 
     @property
     @abc.abstractmethod
@@ -62,16 +63,22 @@ class Runner(abc.ABC):
             opt_state = self._carry.opt_state
             slots = self._slot_shardings(layout, layout.of(opt_state), opt_state)
             self._settle(self._model, layout, self._carry, slots)
-        self._carry, logs = self._step(self._carry, self._layout.put_batch(batch))
-        self._watch.after(1, self._rule, self._host_scaler)
+        batch = self._layout.put_batch(batch)
+        executable = self._step.executable_for(self._carry, batch)
+        with interrupts.deferred():  # The old arrays are gone before the new ones are in place.
+            self._carry, logs = executable(self._carry, batch)
+        self._watch.after(1, self._rule, self._host_scaler, explain_with_weights(self._is_finite))
         return logs
+
+    def _is_finite(self) -> bool:
+        return all(jnp.isfinite(weight).all() for weight in jax.tree.leaves(self._carry.params))
 
     def _host_scaler(self) -> State:
         return jax.device_get(self._carry.opt_state.scaler)
 
     def status(self) -> Status:
         """The scaler's state. Waits on the device."""
-        return status_of(self._host_scaler())
+        return self._watch.status(self._host_scaler())
 
     @property
     def opt_state(self) -> LossScaledState:

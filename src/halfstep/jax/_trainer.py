@@ -8,7 +8,7 @@ import optax
 from jax.sharding import NamedSharding
 
 from halfstep._arrays.jax import PyTree
-from halfstep.core import settings
+from halfstep.core import checks, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
 from halfstep.jax import _transform
@@ -84,6 +84,8 @@ class Trainer(Runner):
         sam: Train with sharpness-aware minimization.
         retries: How often to run a batch again, at a lower scale, if it overflows.
         accumulation_steps: Split each batch into this many micro-batches.
+        weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
+            tokens. The update is then that of the whole batch. By default, rows.
         batch_sharding: How to split batches across devices. By default, along the axis of the
             parameters' mesh that is called "data" or "batch", or else along its first.
         shard_optimizer_state: Split the optimizer's slots across the data-parallel devices.
@@ -102,11 +104,13 @@ class Trainer(Runner):
         sam: SAM | None = None,
         retries: int = 0,
         accumulation_steps: int = 1,
+        weight_fn: Callable[[Batch], jax.Array | float] | None = None,
         batch_sharding: NamedSharding | None = None,
         shard_optimizer_state: bool = False,
     ) -> None:
         options = settings.StepOptions(sam, retries, accumulation_steps)
         model = self._function = _Function(loss_fn, params, optimizer, has_aux)
+        model.weight_fn = checks.function("weight_fn", weight_fn)
         super().__init__(settings.choose_rule(rule), options, shard_optimizer_state)
         weights = model.weights.of(params)
         if not jax.tree.leaves(weights):
@@ -130,7 +134,8 @@ class Trainer(Runner):
         """A trainer for a Keras model on the JAX backend: its loss, metrics, optimizer and state.
 
         A batch is `(x, y)` or `(x, y, sample_weight)`. The options are `rule`, `sam`, `retries`,
-        `accumulation_steps` and `shard_optimizer_state`; the first three default to the model's.
+        `accumulation_steps`, `weight_fn` and `shard_optimizer_state`. The first three default to
+        the model's.
         """
         from halfstep.jax._from_keras import KerasTrainer
 

@@ -10,14 +10,19 @@ import optax
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
-from halfstep.core import machine, settings
+from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar, State, Tensor
-from halfstep.core.status import Status, status_of, warn_of_unscaled_loss
+from halfstep.core.status import Status
 from halfstep.jax._opt_state import LossScaledState, Usage
 from halfstep.jax._weights import check_weights
 
 T = TypeVar("T")
+
+_SWALLOW_OVERFLOW = {
+    optax.MultiStepsState: "MultiSteps",
+    optax.ApplyIfFiniteState: "apply_if_finite",
+}
 
 
 class _LossScaled(optax.GradientTransformationExtraArgs):
@@ -65,7 +70,7 @@ def loss_scaled(
         nonlocal warned
         if not warned and state.usage and not state.usage.scaled:
             warned = True
-            warn_of_unscaled_loss("halfstep.jax.scale_loss(loss, opt_state)")
+            alarms.warn_of_unscaled_loss("halfstep.jax.scale_loss(loss, opt_state)")
         observation = arrays.observe(gradient_leaves(grads), extra_args.get("loss"), axes)
         scale = state.scaler.scale
 
@@ -87,7 +92,7 @@ def loss_scaled(
         accepted = machine.accepts(scale, observation)
         out, inner_state = arrays.update_if(accepted, take, skip, state.inner_state)
         scaler = arrays.advance(chosen, state.scaler, observation)
-        return out, LossScaledState(scaler, inner_state)
+        return out, LossScaledState(scaler, inner_state).with_usage(state.usage)
 
     transformation = _LossScaled(init, functools.partial(guarded, False))
     transformation.step = functools.partial(guarded, True)
@@ -164,9 +169,21 @@ def _live_scale(opt_state: optax.OptState) -> jax.Array:
     return scale
 
 
+def _refuse_outer_wrappers(opt_state: optax.OptState) -> None:
+    """These keep `loss_scaled` from seeing an overflow, or from acting on it."""
+    for kind, name in _SWALLOW_OVERFLOW.items():
+        if any(_nodes_in(wrapper, State) for wrapper in _nodes_in(opt_state, kind)):
+            raise ValueError(
+                f"`loss_scaled` is inside `optax.{name}`, so the first overflow would stop "
+                "training for good. Put it outermost: "
+                f"halfstep.jax.loss_scaled(optax.{name}(...))."
+            )
+
+
 def scale_loss(loss: Scalar, opt_state: optax.OptState) -> jax.Array:
     """Multiply the loss by the current scale, in float32."""
     scale = _live_scale(opt_state)
+    _refuse_outer_wrappers(opt_state)
     for state in _nodes_in(opt_state, LossScaledState):
         if state.usage:
             state.usage.scaled = True
@@ -204,4 +221,5 @@ def status(opt_state: optax.OptState) -> Status:
             "`status` reads one scaler on the host. Call it outside `jit`, and after `vmap` or "
             "`pmap` on one member: `status(jax.tree.map(lambda x: x[0], opt_state))`."
         )
-    return status_of(jax.device_get(scaler))
+    usages = (state.usage for state in _nodes_in(opt_state, LossScaledState))
+    return (next(usages, None) or Usage(scaled=True)).watch.status(jax.device_get(scaler))

@@ -4,9 +4,10 @@ Each is here because Keras offers no public way. tests/on_keras/test_compat.py f
 """
 
 import contextlib
-import sys
+import functools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 from keras import Layer, Model, Variable, ops
@@ -16,8 +17,14 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.random.seed_generator import global_seed_generator
 
 from halfstep._patching import Patch
+from halfstep.core.formats import Stored
 from halfstep.core.state import Tensor
+from halfstep.step import interrupts
 from halfstep.step.engine import Batch
+
+Method: TypeAlias = Callable[..., Any]
+
+_JAX_GROUPS = [f"{x}_variables" for x in ("trainable", "non_trainable", "optimizer", "metrics")]
 
 EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
 FLATTEN_LOGS_METHOD = "_flatten_metrics_in_order"
@@ -141,41 +148,93 @@ def loss_tracker(model: Model) -> keras.Metric:
 
 
 def model_being_built() -> Model | None:
-    """The model whose method called our caller, or `None`.
+    """The nearest model whose method led to this call, or `None`.
 
-    Keras loads a model's optimizer without handing it the model, and offers no later hook.
+    Keras builds a model's optimizer without handing it the model, and offers no later hook.
     """
-    owner = sys._getframe(2).f_locals.get("self")
-    return owner if isinstance(owner, Model) else None
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((owner for owner in owners if isinstance(owner, Model)), None)
 
 
-def hand_back(model: Model, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-    """Give JAX variables their values: `fit` empties them, and refills them only on success."""
-    for variable, value in zip(variables, values, strict=True):
-        variable._value = value
-    model._jax_state_synced = True
+def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None:
+    """Patch every model, for good: one that is being loaded runs no other code of halfstep's."""
+    original = Model.compile_from_config
+
+    @functools.wraps(original)
+    def compile_from_config(model: Model, config: Stored) -> None:
+        original(model, config)
+        listener(model, config)
+
+    Model.compile_from_config = compile_from_config
+
+
+def note_jax_state(model: Model, state: Sequence[object]) -> None:
+    """Replace the groups of values that `jax_state_sync` will give to the variables."""
+    model._jax_state = dict(zip(model._jax_state or (), state, strict=False))
+
+
+def keep_jax_state(model: Model) -> None:
+    """On JAX, Keras empties the variables, donates their values, and refills them on success only.
+
+    Note each state where `jax_state_sync` looks for it before a signal is handled, and sync always.
+    """
+
+    def taking(method: Method, **groups: bool) -> object:
+        with interrupts.deferred():
+            state = method(**groups)
+            model._jax_state = dict(zip(filter(groups.get, _JAX_GROUPS), state, strict=True))
+            if groups.get("purge_model_variables"):
+                model._jax_state_synced = False
+        return state
+
+    def stepping(function: Method, state: object, data: object) -> object:
+        with interrupts.deferred():
+            result = function(state, data)
+            note_jax_state(model, result[1])
+        return result
+
+    def making(name: str, method: Method, *args: object, **kwargs: object) -> object:
+        old, result = getattr(model, name), method(*args, **kwargs)
+        if (new := getattr(model, name)) is not old:
+            setattr(model, name, functools.partial(stepping, new))
+        return result
+
+    def syncing(method: Method, *args: object, **kwargs: object) -> object:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            with interrupts.deferred():
+                model.jax_state_sync()
+
+    vars(model).setdefault("_jax_state", None)
+    wrap_method(model, "_get_jax_state", taking)
+    for verb, loop in (("train", "fit"), ("test", "evaluate"), ("predict", "predict")):
+        wrap_method(model, f"make_{verb}_function", functools.partial(making, f"{verb}_function"))
+        wrap_method(model, f"{verb}_on_batch", syncing)
+        wrap_method(model, loop, syncing)
 
 
 def uses_torch_compile(model: Model) -> bool:
     return (getattr(model, "_use_torch_compile", None) or model._should_torch_compile)()  # To 3.15.
 
 
-def set_method(model: Model, name: str, method: Callable[..., object]) -> None:
-    """Override a method of this one model. `fit` has no hook that can wrap a training step."""
-    vars(model)[name] = method
+def wrap_method(owner: object, name: str, hook: Method) -> None:
+    """Pass a method of this one object to `hook`. `fit` has no hook that wraps a training step."""
+    method = getattr(owner, name)
+    vars(owner)[name] = functools.wraps(method)(functools.partial(hook, method))
 
 
 @contextlib.contextmanager
-def train_step_replaced(model: Model, step: Callable[..., object]) -> Iterator[None]:
-    """Keras takes the step when it makes `train_function`; up to 3.15, in PyTorch, on each call."""
-    own = vars(model).get("train_step")
-    set_method(model, "train_step", step)
+def method_replaced(owner: object, name: str, method: Method) -> Iterator[None]:
+    """Override a method of this one object, for the block."""
+    own = vars(owner).get(name)
+    vars(owner)[name] = method
     try:
         yield
     finally:
-        del vars(model)["train_step"]
+        del vars(owner)[name]
         if own is not None:
-            set_method(model, "train_step", own)
+            vars(owner)[name] = own
 
 
 def set_class(layer: Layer, subclass: type) -> None:

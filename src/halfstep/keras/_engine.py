@@ -17,9 +17,9 @@ from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import Scalar, State, Tensor, select
-from halfstep.keras import _compat
 from halfstep.keras._backends import control, gradients, replicas, scalars, state
 from halfstep.keras._backends.base import Fit, Pairs, Run
+from halfstep.keras._carried import Carried, Saved
 from halfstep.keras._metrics import SavedMetrics
 from halfstep.keras._scaler import Scaler, scaled_only
 from halfstep.keras._state import seeds_of
@@ -33,7 +33,7 @@ def has_own_step(model: keras.Model) -> bool:
 
 
 class _Snapshot(NamedTuple):
-    statistics: list[Tensor]
+    carried: Saved
     metrics: SavedMetrics
     rewind: Callable[[], None]
 
@@ -48,7 +48,8 @@ class KerasEngine(Engine):
         self._has_own_step = has_own_step(fit.model)
 
     def guard(self, run: Run) -> Logs:
-        logs = program.run_step(self, self._scaler, self._options, run)
+        with self._carried.watching():
+            logs = program.run_step(self, self._scaler, self._options, run)
         return logs | {name: scalars.as_log(logs[name]) for name in program.SCALER_LOGS}
 
     def gradients(self, batch: Run) -> Pass:
@@ -74,25 +75,21 @@ class KerasEngine(Engine):
         return loss_finite
 
     @functools.cached_property
-    def _statistics(self) -> list[keras.Variable]:
-        """What a step may change besides the trained weights, the metrics and the seeds."""
-        model = self._model
-        # Frozen weights can be most of a model, and only a user's own step would change them.
-        own = model.non_trainable_weights if self._has_own_step else _compat.layer_state(model)
-        return [*{id(v): v for v in own}.values(), *state.buffers(model)]
+    def _carried(self) -> Carried:
+        return Carried(self._model, self._has_own_step)
 
     def snapshot(self) -> _Snapshot:
         repeats = self._options.retries or self._options.sam
         rewind = state.bookmark_randomness(seeds_of(self._model)) if repeats else lambda: None
-        return _Snapshot(state.copy(self._statistics), SavedMetrics(self._model), rewind)
+        return _Snapshot(self._carried.save(), SavedMetrics(self._model), rewind)
 
     def restore(self, snapshot: _Snapshot) -> None:
-        state.restore(self._statistics, snapshot.statistics)
+        snapshot.carried.restore()
         snapshot.metrics.restore()
         snapshot.rewind()
 
     def commit(self, before: _Snapshot, result: Pass, applied: Scalar) -> Logs:
-        state.keep_finite_if(applied, self._statistics, before.statistics)
+        before.carried.keep_finite_if(applied)
         # SAM's metrics are those of its first pass, whatever became of the second.
         finite = _is_finite(result.logs["loss"]) if self._options.sam else result.loss_finite
         if control.may_hold(self.xp.logical_not(applied & finite)):

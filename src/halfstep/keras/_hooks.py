@@ -1,7 +1,9 @@
 """Installs the optimizer in a model, and hooks the step program into the model's own methods."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,12 +11,14 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from halfstep.core import machine, settings
+from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
+from halfstep.core.status import explain_with_weights
 from halfstep.keras import _compat
-from halfstep.keras._backends import Fit, replicas, state
+from halfstep.keras._backends import Fit, replicas, scalars, state
+from halfstep.keras._compat import Method
 from halfstep.keras._engine import KerasEngine, has_own_step
 from halfstep.keras._scaler import Scaler
 from halfstep.step.engine import Logs
@@ -22,8 +26,6 @@ from halfstep.step.program import SCALER_LOGS
 
 Wrap: TypeAlias = Callable[[keras.Optimizer, Rule | None], keras.Optimizer]
 """Gives halfstep's optimizer for any other. It is passed in, since its class uses this module."""
-
-Method: TypeAlias = Callable[..., Any]
 
 _HOOKS = "_halfstep_hooks"
 
@@ -44,8 +46,20 @@ def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes:
             old = scaler.host_state()
             scaler.adopt(old if old.applied + old.skipped else machine.start(rule), rule)
     scaler.options, scaler.model, model.optimizer = options, model, optimizer
+    scaler.watch.advice = alarms.KERAS
     (hooks or _Hooks(model, wrap)).scaler = scaler
     model.train_function = None
+
+
+def resume(model: keras.Model, wrap: Wrap, optimizer: keras.Optimizer) -> None:
+    """Give a loaded model the optimizer that it was saved with, and protect it as it was."""
+    if not model.compiled:  # Its own `compile` is still to come, and keeps the settings.
+        (vars(model).get(_HOOKS) or _Hooks(model, wrap)).scaler = optimizer.scaler
+        return
+    model.optimizer = optimizer
+    protect(model, wrap)
+    if model.built and not optimizer.built:
+        optimizer.build(model.trainable_variables)
 
 
 def _check(model: keras.Model, options: StepOptions) -> None:
@@ -83,16 +97,15 @@ class _Hooks:
         hooks: dict[str, Method] = {
             "compile": self._compile,
             "get_compile_config": self._get_compile_config,
+            "fit": self._fit,
             "make_train_function": self._make_train_function,
             "train_on_batch": self._train_on_batch,
             _compat.EPOCH_LOGS_METHOD: self._epoch_logs,
             _compat.FLATTEN_LOGS_METHOD: self._flatten_logs,
         }
         for name, hook in hooks.items():
-            method = getattr(model, name)
-            _compat.set_method(
-                model, name, functools.wraps(method)(functools.partial(hook, method))
-            )
+            _compat.wrap_method(model, name, hook)
+        state.keep_through_errors(model)
 
     def _compile(self, method: Method, *args: object, **kwargs: object) -> object:
         result = method(*args, **kwargs)
@@ -106,6 +119,18 @@ class _Hooks:
             config["optimizer"] = keras.saving.serialize_keras_object(self._model.optimizer)
         return config
 
+    def _fit(self, method: Method, *args: object, **kwargs: object) -> object:
+        callbacks = inspect.signature(method).bind(*args, **kwargs).arguments.get("callbacks")
+        callbacks = callbacks or kwargs.get("callbacks")  # An override may take `**kwargs`.
+        with contextlib.ExitStack() as undo:
+            for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
+                if isinstance(callback, keras.callbacks.TerminateOnNaN):
+                    spared = _unless_skipped(
+                        callback.on_batch_end, self.scaler.host_state().skipped
+                    )
+                    undo.enter_context(_compat.method_replaced(callback, "on_batch_end", spared))
+            return method(*args, **kwargs)
+
     def _make_train_function(self, method: Method, force: bool = False) -> object:
         model = self._model
         if getattr(model.optimizer, "scaler", None) is not self.scaler:
@@ -117,9 +142,10 @@ class _Hooks:
         fit = Fit(model, state)
         engine = KerasEngine(fit, self.scaler, self.scaler.options)
         step = fit.wrap_train_step(model.train_step, engine.guard)
-        with _compat.train_step_replaced(model, step):
+        # Keras takes the step when it makes the function; up to 3.15, in PyTorch, on each call.
+        with _compat.method_replaced(model, "train_step", step):
             result = method(force=force)
-        function = _compat.train_step_replaced(model, step)(model.train_function)
+        function = _compat.method_replaced(model, "train_step", step)(model.train_function)
         model.train_function = fit.wrap_train_function(function, self._poll)
         return result
 
@@ -134,7 +160,12 @@ class _Hooks:
             refresh()
             return self.scaler.host_state()
 
-        self.scaler.watch.after(self._model.steps_per_execution, self.scaler.rule, read)
+        def weights_are_finite() -> bool:
+            floats = (v for v in self._model.weights if keras.backend.is_float_dtype(v.dtype))
+            return not any(scalars.read(ops.any(ops.isnan(v.value * 0))) for v in floats)
+
+        steps, explain = self._model.steps_per_execution, explain_with_weights(weights_are_finite)
+        self.scaler.watch.after(steps, self.scaler.rule, read, explain)
 
     def _train_on_batch(self, method: Method, *args: object, **kwargs: object) -> object:
         """Return what the model would without halfstep: its metrics alone."""
@@ -151,6 +182,19 @@ class _Hooks:
         if math.isnan(ops.convert_to_numpy(ops.mean(logs["loss"]))):
             return logs
         return {**logs, **method(_metrics_in(logs))}
+
+
+def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
+    """The logged loss is NaN until an epoch has had a finite one. That is no reason to stop."""
+
+    def spared(batch: int, logs: Logs) -> None:
+        nonlocal skipped
+        before, skipped = skipped, logs["skipped_steps"]
+        on_batch_end(
+            batch, logs={k: v for k, v in logs.items() if k != "loss" or skipped == before}
+        )
+
+    return spared
 
 
 def _metrics_in(logs: Logs) -> Logs:

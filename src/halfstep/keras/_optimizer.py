@@ -9,10 +9,10 @@ from typing import Any
 import keras
 from keras import Variable, ops
 
-from halfstep.core import checks, formats, machine, settings
+from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.state import Tensor
-from halfstep.core.status import StallError, Status, status_of, warn_of_unscaled_loss
+from halfstep.core.status import StallError, Status
 from halfstep.keras import _compat, _hooks, _state
 from halfstep.keras._backends import control, gradients
 from halfstep.keras._saving import SavedState, Store
@@ -109,6 +109,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def __setattr__(self, name: str, value: object) -> None:
         if "scaler" not in vars(self) or name.startswith("_"):
             super().__setattr__(name, value)
+        elif name == "loss_scale_factor" and value is None:
+            pass  # It is that already. `MultiOptimizer` sets it before it gives its own error.
         elif name in ("initial_scale", "dynamic_growth_steps", "loss_scale_factor"):
             raise AttributeError(
                 f"`{name}` cannot be set: the rule decides the scale. Pass rule= to "
@@ -191,16 +193,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def load_own_variables(self, store: Store) -> None:
         saved = [store[str(position)][()] for position in range(len(store.keys()))]
-        model, without_slots = self.scaler.model, len(self.variables) - 2
+        model = self.scaler.model
         if not self.built and model is not None and model.built:
             self.build(model.trainable_variables)
-        stock = len(self.variables) - 2
-        if len(saved) in (stock, len(self.inner_optimizer.variables)):
+        stock = self.variables[:-2]
+        if _fit(stock, saved) or _fit(self.inner_optimizer.variables, saved):
             self._set_weights(saved)
-        elif len(saved) not in (0, without_slots):
+        elif 4 < len(saved) <= 6 and _fit(stock[: len(saved)], saved):  # Saved before any step.
+            self._set_weights([*saved, *(v.value for v in stock[len(saved) :])])
+        elif saved:
             warnings.warn(
-                f"Skipping the saved state of optimizer {self.name!r}: it has {len(saved)} "
-                f"variables, not {stock}. If the optimizer is the same, call "
+                f"Skipping the saved state of optimizer {self.name!r}: its {len(saved)} "
+                f"variables do not match these {len(stock)}. If the optimizer is the same, call "
                 "`optimizer.build(model.trainable_variables)` before loading.",
                 stacklevel=2,
             )
@@ -218,7 +222,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def status(self, optimizer_variables: Sequence[Tensor] | None = None) -> Status:
         """The scaler's state, or that in `optimizer_variables`. Waits on the device."""
-        return status_of(_state.to_host(self._values(optimizer_variables)))
+        return self.scaler.watch.status(_state.to_host(self._values(optimizer_variables)))
 
     # Scaling
 
@@ -346,7 +350,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             )
         elif not usage.ever_scaled and not self.rule.min_scale == self.rule.max_scale == 1:
             usage.ever_scaled = True
-            warn_of_unscaled_loss("optimizer.scale_loss(loss)")
+            alarms.warn_of_unscaled_loss("optimizer.scale_loss(loss)")
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Swap in the EMA weights, if there are any. `fit` calls this at its end."""
@@ -369,6 +373,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         config = {
             "name": self.name,
             "inner_optimizer": _compat.portable_config(self.inner_optimizer),
+            "initial_scale": self.initial_scale,
+            "dynamic_growth_steps": self.dynamic_growth_steps,
             "rule": settings.rule_to_dict(self.rule),
             "prepared": options and dataclasses.asdict(options),
         }
@@ -381,9 +387,34 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         config = formats.KERAS_OPTIMIZER.read({"version": 1, **config})  # The stock one has none.
         inner = keras.saving.deserialize_keras_object(config.pop("inner_optimizer"), custom_objects)
         rule, prepared = config.pop("rule", None), config.pop("prepared", None)
+        if rule and (steps := config.pop("dynamic_growth_steps")):
+            rule = {**rule, "name": Backoff.__name__, "growth_interval": steps}
         optimizer = cls(inner, rule=rule and settings.rule_from_dict(rule), **config)
         optimizer.scaler.options = prepared and settings.StepOptions.from_dict(prepared)
         return optimizer
+
+
+def _fit(variables: Sequence[Variable], saved: Sequence[Tensor]) -> bool:
+    """Whether the values are those of such variables. Their number alone can mislead."""
+    layouts = (
+        [(tuple(x.shape), keras.backend.is_int_dtype(str(x.dtype))) for x in group]
+        for group in (variables, saved)
+    )
+    return next(layouts) == next(layouts)
+
+
+def _restore_protection(model: keras.Model, config: formats.Stored) -> None:
+    """Keras loads no optimizer for a class that overrides `compile`, as keras-hub's tasks do."""
+    saved = config.get("optimizer")
+    if not isinstance(saved, dict) or not saved["config"].get("prepared"):
+        return
+    optimizer = model.optimizer if model.compiled else None
+    if not (isinstance(optimizer, LossScaleOptimizer) and optimizer.scaler.options):
+        optimizer = keras.saving.deserialize_keras_object(saved)
+    _hooks.resume(model, wrapped, optimizer)
+
+
+_compat.after_compile_from_config(_restore_protection)
 
 
 def wrapped(optimizer: keras.Optimizer, rule: Rule | None) -> LossScaleOptimizer:

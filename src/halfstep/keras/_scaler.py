@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import keras
 
-from halfstep.core import machine
+from halfstep.core import alarms, machine
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import Observation, Scalar, State
@@ -35,7 +35,8 @@ class Scaler(Updater):
         self, rule: Rule, inner: keras.Optimizer, add_variable: Callable[..., keras.Variable]
     ) -> None:
         self.rule, self._inner, self.variables = rule, inner, _state.create(add_variable)
-        self.state, self.watch, self.usage = machine.start(rule), Watch(), Usage()
+        self.state, self.usage = machine.start(rule), Usage()
+        self.watch = Watch(alarms.KERAS_LOOP)
         self.options: StepOptions | None = None  # Set by `prepare`, and saved with the optimizer.
         self.model: keras.Model | None = None
 

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
-from halfstep._arrays.torch import Group
 from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.state import Scalar
 from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass
-from halfstep.torch import _batches, _scaler
-from halfstep.torch._buffers import Buffers
+from halfstep.torch import _scaler
+from halfstep.torch._carried import Carried
 
 _Pairs = list[tuple[Tensor, Tensor]]  # Weights with their gradients.
 
@@ -24,12 +24,12 @@ class Part(NamedTuple):
     """A batch, or a micro-batch of it."""
 
     data: Batch
-    share: float = 1.0
+    share: float = 1.0  # Of the update. A part with none, which has nothing to average, adds none.
     is_last: bool = True  # DDP averages the gradients across ranks only after the last part.
 
 
 class _Snapshot(NamedTuple):
-    buffers: Buffers
+    carried: Carried
     rewind: Callable[[], None]
 
 
@@ -43,11 +43,15 @@ class TorchEngine(Engine):
         model: nn.Module,
         optimizer: Optimizer,
         backward: Callable[[Part], Logs],
-        group: Group,
+        scaler: _scaler.Scaler,
         repeats_passes: bool,
     ) -> None:
         self._model, self._optimizer, self._backward = model, optimizer, backward
-        self._group, self._repeats_passes = group, repeats_passes
+        self._group, self._habits, self._repeats_passes = (
+            scaler.ranks,
+            scaler.habits,
+            repeats_passes,
+        )
         self._parameters = _scaler.parameters(optimizer)
         self._device = self._parameters[0].device
 
@@ -57,34 +61,35 @@ class TorchEngine(Engine):
     def gradients(self, batch: Part) -> Pass:
         no_sync = getattr(self._model, "no_sync", contextlib.nullcontext)
         with contextlib.nullcontext() if batch.is_last else no_sync():
+            before = None if batch.share else Carried(self._model, self._habits)
             logs = self._backward(batch)
+        if before:
+            before.restore()
         return Pass(self._parameters, logs, arrays.local(logs["loss"]).isfinite().to(self._device))
 
     def accumulate(self, differentiate: Differentiate, steps: int, batch: Part) -> Pass:
-        parts = _batches.split(batch.data, steps)
-        total, *rest = (
-            differentiate(Part(data, share, count == len(parts)))
-            for count, (data, share) in enumerate(parts, 1)
-        )
+        """The batch's data is a list of its parts."""
+        total, *rest = map(differentiate, batch.data)
         for more in rest:
             logs = {name: value + more.logs[name] for name, value in total.logs.items()}
             total = total.plus(more, self._parameters, logs)
         return total
 
     def snapshot(self) -> _Snapshot:
+        carried = Carried(self._model, self._habits)
         if not self._repeats_passes:
-            return _Snapshot(Buffers(self._model), lambda: None)
+            return _Snapshot(carried, lambda: None)
         devices = {p.device for p in self._parameters}
-        return _Snapshot(Buffers(self._model), arrays.bookmark_randomness(devices))
+        return _Snapshot(carried, arrays.bookmark_randomness(devices))
 
     def restore(self, snapshot: _Snapshot) -> None:
-        snapshot.buffers.restore()
+        snapshot.carried.restore()
         snapshot.rewind()
 
     recover = restore
 
     def commit(self, before: _Snapshot, result: Pass, applied: Scalar) -> Logs:
-        before.buffers.keep_finite_if(applied)
+        before.carried.keep_finite_if(applied)
         return result.logs
 
     def look_ahead(self, differentiate: Differentiate, batch: Part) -> Pass:
@@ -116,6 +121,28 @@ class TorchEngine(Engine):
         finally:
             arrays.restore_(moved, saved)
             torch.clear_autocast_cache()
+
+
+def graph_of(loss: Tensor) -> Iterator[Node]:
+    """Every node that `loss.backward()` would run."""
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            yield node
+
+
+def backward_zeros(loss: Tensor) -> None:
+    """A backward pass of zeros, for the other ranks' sake. A mean of nothing would give NaN."""
+
+    def zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        return tuple(g if g is None else torch.zeros_like(g) for g in gradients)
+
+    with contextlib.ExitStack() as hooks:
+        for node in graph_of(loss):
+            hooks.enter_context(node.register_prehook(zeros))
+        loss.backward()
 
 
 def _canonical(gradient: Tensor) -> Tensor:

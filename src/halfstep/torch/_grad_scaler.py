@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
@@ -14,13 +15,14 @@ from halfstep._arrays.torch import Group
 from halfstep.core import formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.sam import SAM
-from halfstep.core.state import Observation, Outcome, Scalar, State
-from halfstep.core.status import Status, status_of
-from halfstep.step import program
+from halfstep.core.state import Observation, Scalar
+from halfstep.core.status import Status
+from halfstep.step import interrupts, program
 from halfstep.step.engine import Logs
 from halfstep.torch import _scaler
-from halfstep.torch._buffers import Buffers
+from halfstep.torch._carried import Carried
 from halfstep.torch._engine import Part, TorchEngine
+from halfstep.torch._names import Optimizers, named
 
 _STOCK_SCALE = 2.0**16
 _CLASSIC = ("growth_factor", "backoff_factor", "growth_interval")
@@ -34,7 +36,7 @@ class _Progress:
     unscaled: bool = False
     stepped: bool = False
     overflowed: Scalar = False  # In one of SAM's first passes.
-    buffers: Buffers | None = None  # As they were before SAM's passes.
+    buffers: Carried | None = None  # As they were before SAM's passes.
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -75,10 +77,8 @@ class GradScaler(torch.amp.GradScaler):
         self._rule_was_given = rule is not None
         self._progress: dict[int, _Progress] = {}
         self._checked_for: dict[int, int] = {}  # By optimizer: how many gradients it had then.
-        # Zero, or NaN if a loss was not finite: since the last `update`, and in the step before it.
-        self._loss_check: Scalar = None
-        self._last_loss_check: Scalar = None
-        self._loss_check_is_shared = True
+        self._loss_check: Scalar = None  # Zero, or NaN if a loss since `update` was not finite.
+        self._optimizers = Optimizers()
 
     @property
     def rule(self) -> Rule:
@@ -113,19 +113,25 @@ class GradScaler(torch.amp.GradScaler):
     def _measure(self, optimizer: Optimizer, verb: str) -> list[Tensor]:
         grads = _scaler.gradients(optimizer)
         if self._checked_for.get(id(optimizer)) != len(grads):
-            _scaler.refuse_float16(_named_parameters(optimizer))
+            half = [p for p in _scaler.parameters(optimizer) if p.dtype == torch.float16]
+            _scaler.refuse_float16(named(optimizer, [p for p in half if p.grad is not None]))
             self._checked_for[id(optimizer)] = len(grads)
         if self._scaler.scale is None:
-            if grads or arrays.world_size(self._scaler.group) == 1:
+            if grads or arrays.world_size(self._scaler.ranks) == 1:
                 raise AssertionError(
                     f"{verb}() was called, but the loss was never scaled. Call "
                     "`scaler.scale(loss).backward()` first."
                 )
             self._lazy_init_scale_growth_tracker(torch.device(self._device))  # To vote.
         progress = self._progress_of(optimizer)
-        progress.total = self._scaler.measure(grads)
+        # As in the stock class, and since it may be another optimizer's, a bad loss counts only on
+        # top of bad gradients. But a rank that holds a shard of them cannot tell if they are.
+        sharded = any(isinstance(g, DTensor) for g in grads[:1])
+        decides = sharded and len(self._checked_for) == 1 and not isinstance(self.rule, Backoff)
+        finite = True if self._loss_check is None else self._loss_check == 0
+        progress.total = self._scaler.measure(grads, finite, only_if_overflowed=not decides)
         if progress.overflowed is not False:
-            progress.total = torch.where(progress.overflowed, math.inf, progress.total)
+            progress.total = progress.total + torch.where(progress.overflowed, math.inf, 0.0)
         return grads
 
     @torch.compiler.disable
@@ -169,6 +175,7 @@ class GradScaler(torch.amp.GradScaler):
         divisor = None if progress.unscaled else scaler.scale
         result = scaler.step(optimizer, accepted, divisor, *args, **kwargs)
         progress.stepped = True
+        self._optimizers.note(optimizer, accepted)
         return result
 
     @torch.compiler.disable
@@ -178,7 +185,7 @@ class GradScaler(torch.amp.GradScaler):
         Waits on the device every `stall_after` steps, and when `new_scale` is given.
 
         Raises:
-            halfstep.StallError: After `stall_after` skips in a row at `min_scale`.
+            halfstep.StallError: After `stall_after` hopeless skips in a row.
         """
         if not self._enabled:
             return
@@ -190,15 +197,17 @@ class GradScaler(torch.amp.GradScaler):
             raise AssertionError("update() was called before step(): no gradients were checked.")
         if new_scale is not None:
             new_scale, calm = self._checked(new_scale), self._get_growth_tracker()
-        self._progress, self._last_loss_check, self._loss_check = {}, self._loss_check, None
-        self._loss_check_is_shared = arrays.world_size(scaler.group) == 1
+        self._progress, self._loss_check = {}, None
         if totals:
             totals = [arrays.number_if_on_cpu(t) if isinstance(t, Tensor) else t for t in totals]
             state = scaler.state_beside(total := sum(totals[1:], totals[0]))
-            scaler.store(machine.advance(scaler.xp, self.rule, state, Observation(total**0.5)))
+            advance = (
+                machine.advance_as_stock if isinstance(self.rule, Backoff) else machine.advance
+            )
+            scaler.store(advance(scaler.xp, self.rule, state, machine.observation_from_sum(total)))
         if new_scale is not None:
             scaler.replace(scaler.host_state()._replace(scale=new_scale, calm=calm))
-        scaler.poll(self._polled_state)
+        scaler.poll(self._optimizers.explain)
 
     def _checked(self, new_scale: float | Tensor) -> float:
         scale, rule = float(new_scale), self.rule
@@ -209,26 +218,9 @@ class GradScaler(torch.amp.GradScaler):
             )
         return scale
 
-    def _state_with_cause(self) -> State:
-        """The state, with a skip put down to the loss if all ranks know that it was not finite."""
-        state, check = self._scaler.host_state(), self._last_loss_check
-        known = self._loss_check_is_shared and check is not None
-        if known and not machine.was_applied(state) and math.isnan(check):
-            return state._replace(outcome=Outcome.NON_FINITE_LOSS)
-        return state
-
-    def _polled_state(self) -> State:
-        scaler = self._scaler
-        if not self._loss_check_is_shared and scaler.host_state().stalled:
-            # All ranks get here on the same step, and should name the same cause.
-            check = torch.zeros_like(self._scale) + (self._last_loss_check or 0.0)  # type: ignore[arg-type]
-            self._last_loss_check = arrays.sum_over_ranks(check, scaler.group)
-            self._loss_check_is_shared = True
-        return self._state_with_cause()
-
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
-        return status_of(self._state_with_cause())
+        return self._scaler.status()
 
     def sam_backward(
         self, loss_fn: Callable[[], Tensor], model: nn.Module, optimizer: Optimizer, sam: SAM
@@ -243,15 +235,16 @@ class GradScaler(torch.amp.GradScaler):
         """
         if not isinstance(sam, SAM):
             raise TypeError(f"`sam` must be halfstep.SAM(...). Received: sam={sam!r}")
-        before = Buffers(model)
+        before = Carried(model, self._scaler.habits)
 
         def backward(_: Part) -> Logs:
             loss = loss_fn()
             self.scale(loss).backward()
             return {"loss": loss.detach()}
 
-        engine = TorchEngine(model, optimizer, backward, self._scaler.group, repeats_passes=True)
-        result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
+        engine = TorchEngine(model, optimizer, backward, self._scaler, repeats_passes=True)
+        with interrupts.deferred():
+            result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
         if self._enabled:
             progress = self._progress_of(optimizer)
             progress.overflowed, progress.buffers = (
@@ -334,14 +327,3 @@ class GradScaler(torch.amp.GradScaler):
     def __setstate__(self, state: formats.Stored) -> None:
         GradScaler.__init__(self, state["device"], enabled=state["enabled"])
         self.load_state_dict(state["state"])
-
-
-def _named_parameters(optimizer: Optimizer) -> dict[str, Tensor]:
-    return {
-        group["param_names"][j]
-        if "param_names" in group
-        else f"param_groups[{i}]['params'][{j}]": p
-        for i, group in enumerate(optimizer.param_groups)
-        for j, p in enumerate(group["params"])
-        if p.grad is not None
-    }

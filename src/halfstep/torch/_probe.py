@@ -13,7 +13,8 @@ from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Trace, smallest_epsilon
 from halfstep.torch import _compat, _precision
 from halfstep.torch._batches import arrays_in, map_arrays
-from halfstep.torch._buffers import Buffers
+from halfstep.torch._carried import Carried
+from halfstep.torch._engine import graph_of
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # These use their children's weights without calling them.
@@ -85,7 +86,7 @@ class ModelProbe(Probe):
         """Train mode, with whatever that disturbs put back afterwards."""
         with contextlib.ExitStack() as undo:
             undo.callback(arrays.bookmark_randomness(self._devices))
-            undo.callback(Buffers(self._model).restore)
+            undo.callback(Carried(self._model).restore)
             # A model in train mode may keep some parts in eval mode on purpose.
             if not self._model.training:
                 for module in self._model.modules():
@@ -114,7 +115,7 @@ class ModelProbe(Probe):
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise ValueError(f"`loss_fn` must return a scalar tensor. Received: {loss!r}")
             trace.loss = loss.item()
-            for leaf in {*owners, *_leaves_of(loss)}:
+            for leaf in {*owners, *(n.variable for n in graph_of(loss) if hasattr(n, "variable"))}:
                 undo.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
             if loss.requires_grad:
@@ -161,17 +162,6 @@ class ModelProbe(Probe):
         with self._training(), torch.no_grad(), self._autocast(half):
             outputs = _floats(self._modules[path](zeros))
         return measure(_numpy(outputs[0])) if outputs else None
-
-
-def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    """Every tensor that `backward` would give a gradient, also outside the model."""
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
 
 
 def _saw_gradient(event: Event, gradient: Tensor | None) -> None:

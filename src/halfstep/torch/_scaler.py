@@ -1,5 +1,7 @@
 """What `GradScaler` and `Trainer` share: measure the gradients, apply or skip, keep the state."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +14,11 @@ from halfstep._arrays.torch import Group
 from halfstep.core import checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import FLOAT_FIELDS, HOST, Namespace, Observation, Scalar, State
-from halfstep.core.status import Watch
+from halfstep.core.status import Explain, Status, Watch
 from halfstep.step.engine import Pass, Updater
 from halfstep.torch._compat import takes_scale
+from halfstep.torch._copies import Habits
+from halfstep.torch._ranks import Joins
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -64,9 +68,27 @@ class Scaler:
         self.state = machine.start(rule)
         self.scale: Tensor | None = None
         self._watch = Watch()
+        self._joins.look_for_models(group)
+
+    @functools.cached_property
+    def _joins(self) -> Joins:
+        return Joins(self.host_state, self.replace)
+
+    @functools.cached_property
+    def habits(self) -> Habits:
+        return Habits()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_joins", "habits")}
+
+    @property
+    def ranks(self) -> Group:
+        """Those that decide on this step together."""
+        return arrays.ALONE if self._joins.in_use() else self.group
 
     def scale_on(self, device: torch.device) -> Tensor:
         if self.scale is None:
+            self._joins.look_for_models(self.group)
             self.scale = torch.full((), self.state.scale, dtype=torch.float32, device=device)
         return self.scale.to(device, non_blocking=True)
 
@@ -95,14 +117,18 @@ class Scaler:
                 self.scale.fill_(state.scale)
         self.state = state
 
-    def measure(self, grads: list[Tensor], loss_finite: Scalar = True) -> Tensor:
+    def measure(
+        self, grads: list[Tensor], loss_finite: Scalar, only_if_overflowed: bool = False
+    ) -> Tensor:
         """The total for `machine.observation_from_sum`. One collective, and no wait."""
         assert self.scale is not None
-        ranks = arrays.world_size(self.group)
+        ranks = arrays.world_size(group := self.ranks)
         share = arrays.squares(grads, self.scale.device, ranks)
-        if ranks == 1 and loss_finite is True:
-            return share
-        return arrays.sum_over_ranks(machine.summand(torch, share, loss_finite), self.group)
+        if group is arrays.ALONE:  # The ranks' gradients are the same, but their losses are not.
+            return machine.summand(torch, share, True)
+        if only_if_overflowed and loss_finite is not True:
+            loss_finite = loss_finite | (share < math.inf)
+        return arrays.sum_over_ranks(machine.summand(torch, share, loss_finite), group)
 
     @property
     def xp(self) -> Namespace:
@@ -160,9 +186,12 @@ class Scaler:
             )
         )
 
-    def poll(self, read: Callable[[], State] | None = None) -> None:
-        """Count a step, and raise `StallError` if it is time to look and the run has stalled."""
-        self._watch.after(1, self.rule, read or self.host_state)
+    def status(self) -> Status:
+        return self._watch.status(self.host_state())
+
+    def poll(self, explain: Explain) -> None:
+        """Count a step, and if it is time to look, warn of trouble or raise `StallError`."""
+        self._watch.after(1, self.rule, self.host_state, explain)
 
     def state_dict(self) -> dict[str, Any]:
         content = {"rule": settings.rule_to_dict(self.rule), "state": self.host_state()._asdict()}

@@ -1,5 +1,6 @@
 """The trainer: one whole training step."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +15,18 @@ from halfstep._arrays.torch import Group
 from halfstep.core import checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
-from halfstep.core.status import Status, status_of
-from halfstep.step import program
+from halfstep.core.status import Status, explain_with_weights
+from halfstep.step import interrupts, program
 from halfstep.step.engine import Batch, Logs
-from halfstep.torch import _scaler
-from halfstep.torch._engine import Part, TorchEngine
+from halfstep.torch import _batches, _scaler
+from halfstep.torch._engine import Part, TorchEngine, backward_zeros
 
 
 class Trainer:
     """One loss-scaled training step under autocast. The loop around it is yours.
 
-    A step waits on the device if there is a scheduler, if `retries` is set, or if the optimizer is
-    not fused; otherwise only every `stall_after` steps.
+    A step waits on the device if there is a scheduler, `retries` or `weight_fn`, or if the
+    optimizer is not fused; otherwise only every `stall_after` steps.
 
     Args:
         loss_fn: `loss_fn(model, batch)`. It returns the mean loss over the batch, or that and a
@@ -37,10 +38,14 @@ class Trainer:
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         sam: Train with sharpness-aware minimization.
         retries: How often to run a batch again, at a lower scale, if it overflows.
-        accumulation_steps: Split each batch into this many micro-batches, weighted by size.
+        accumulation_steps: Split each batch into this many micro-batches.
+        weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
+            tokens. The update is then that of the whole batch, over all ranks. By default, rows.
         dtype: The autocast dtype. `torch.float32` turns autocast off.
         process_group: The ranks that decide together; by default all, if there are several.
     """
+
+    _weight_fn: Callable[..., Tensor | float] | None = None  # Earlier pickles lack it.
 
     def __init__(
         self,
@@ -54,6 +59,7 @@ class Trainer:
         sam: SAM | None = None,
         retries: int = 0,
         accumulation_steps: int = 1,
+        weight_fn: Callable[[Batch], Tensor | float] | None = None,
         dtype: torch.dtype = torch.float16,
         process_group: Group = None,
     ) -> None:
@@ -72,6 +78,7 @@ class Trainer:
         _scaler.refuse_float16({n: p for n, p in model.named_parameters() if id(p) in trained})
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self._loss_fn, self._dtype = loss_fn, dtype
+        self._weight_fn = checks.function("weight_fn", weight_fn)
         if clip_norm is not None:
             clip_norm = checks.number("clip_norm", clip_norm, 0, math.inf)
         self._clip_norm = clip_norm
@@ -86,23 +93,44 @@ class Trainer:
         """
         scaler, options, optimizer = self._scaler, self._options, self.optimizer
         repeats = bool(options.retries or options.sam)
-        engine = TorchEngine(self.model, optimizer, self._backward, scaler.group, repeats)
+        scaler.scale_on(self._device)
+        engine = TorchEngine(self.model, optimizer, self._backward, scaler, repeats)
         must_know = options.retries > 0 or self.scheduler is not None
         updater = _scaler.TorchUpdater(scaler, optimizer, self._clip_norm, must_know)
-        logs = program.run_step(engine, updater, options, Part(batch))
-        if self.scheduler is not None and machine.was_applied(scaler.state):
-            self.scheduler.step()
-        scaler.poll()
+        with interrupts.deferred():
+            logs = program.run_step(engine, updater, options, self._divided(batch))
+            if self.scheduler is not None and machine.was_applied(scaler.state):
+                self.scheduler.step()
+        weights = functools.partial(_scaler.parameters, optimizer)
+        scaler.poll(explain_with_weights(lambda: arrays.are_finite(weights(), scaler.ranks)))
         return {name: torch.as_tensor(value) for name, value in logs.items()}
 
+    @property
+    def _device(self) -> torch.device:
+        return self.optimizer.param_groups[0]["params"][0].device
+
+    def _divided(self, batch: Batch) -> Part:
+        steps = self._options.accumulation_steps
+        pieces = _batches.split(batch, steps) if steps > 1 else [(batch, 1)]
+        total = sum(rows for _, rows in pieces)
+        parts = [Part(data, rows / total, is_last=False) for data, rows in pieces]
+        if self._weight_fn is not None:
+            parts = _weighed(parts, self._weight_fn, self._device, self._scaler.ranks)
+        parts[-1] = parts[-1]._replace(is_last=True)
+        return Part(parts) if steps > 1 else parts[0]
+
     def _backward(self, part: Part) -> Logs:
-        device = self.optimizer.param_groups[0]["params"][0].device
+        device = self._device
         with torch.autocast(device.type, self._dtype, self._dtype != torch.float32):
             result = self._loss_fn(self.model, part.data)
         loss, extra = result if isinstance(result, tuple) else (result, {})
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
             raise ValueError(f"`loss_fn` must return a scalar tensor. Received: {found}")
+        if not part.share:
+            backward_zeros(loss)
+            logs = {**extra, "loss": arrays.widen(loss).reshape(())}
+            return {name: torch.zeros_like(torch.as_tensor(x)) * 0.0 for name, x in logs.items()}
         loss = arrays.widen(loss).reshape(()) * part.share
         (loss * self._scaler.scale_on(device).to(loss.device)).backward()
         logs = {name: torch.as_tensor(x).detach() * part.share for name, x in extra.items()}
@@ -110,7 +138,7 @@ class Trainer:
 
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
-        return status_of(self._scaler.host_state())
+        return self._scaler.status()
 
     def state_dict(self) -> dict[str, Any]:
         """The scaler's state. Save it beside those of the model, optimizer and scheduler."""
@@ -119,3 +147,27 @@ class Trainer:
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`, under this trainer's rule."""
         self._scaler.replace(self._scaler.parse(state_dict)[1])
+
+
+def _weighed(
+    parts: list[Part], weight_fn: Callable[[Batch], Any], device: torch.device, group: Group
+) -> list[Part]:
+    """Give each part its share of what all ranks hold. DDP and FSDP2 then average the ranks."""
+    if group is arrays.ALONE:
+        raise ValueError("`weight_fn` needs every rank on every step, so it cannot run under join.")
+    counts = [torch.as_tensor(weight_fn(part.data)) for part in parts]
+    if any(count.numel() != 1 for count in counts):
+        shape = tuple(counts[0].shape)
+        raise ValueError(f"`weight_fn` must return one number. Received: shape {shape}")
+    weights = torch.stack([count.reshape(()).float() for count in counts]).tolist()
+    total = sum(weight if weight >= 0 else math.nan for weight in weights)
+    if (ranks := arrays.world_size(group)) > 1:
+        total = arrays.sum_over_ranks(torch.tensor(total, device=device), group).item() / ranks
+    if not math.isfinite(total):
+        raise ValueError(
+            f"`weight_fn` must return a number, 0 or more, on every rank. Received: {weights}"
+        )
+    if not total:  # The whole batch is a mean of nothing, and is whatever the loss makes of that.
+        return parts
+    shared = [p._replace(share=w / total) for p, w in zip(parts, weights, strict=True)]
+    return shared if ranks > 1 else [part for part in shared if part.share]

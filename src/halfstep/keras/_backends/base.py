@@ -12,6 +12,7 @@ from keras import Variable, ops
 from halfstep.core import machine
 from halfstep.core.rules import Rule
 from halfstep.core.state import Namespace, Observation, Scalar, State, Tensor
+from halfstep.step import interrupts
 from halfstep.step.engine import Attempt, Logs, repeat_eagerly
 
 Pairs: TypeAlias = list[tuple[Tensor, Variable]]
@@ -23,7 +24,7 @@ Run: TypeAlias = Callable[[], Logs]
 Guard: TypeAlias = Callable[[Run], Logs]
 
 Poll: TypeAlias = Callable[[Logs, Callable[[], None]], None]
-"""Takes a step's logs, and a function that brings the optimizer's variables up to date."""
+"""Takes a step's logs, and a function that brings the variables up to date."""
 
 Listener: TypeAlias = Callable[[Tensor], None]
 
@@ -131,6 +132,9 @@ class ModelState:
                 kept = ops.logical_and(keep, after < math.inf) if floats else keep
                 variable.assign(ops.where(kept, after, before))
 
+    def keep_through_errors(self, model: keras.Model) -> None:
+        """See to it that no exception or signal leaves the model's variables without values."""
+
     def buffers(self, model: keras.Model) -> list[Tensor]:
         """Model state that is not held in Keras variables."""
         return []
@@ -198,7 +202,8 @@ class Fit:
         """A `train_function` that polls after each call, and loses no weights to an exception."""
 
         def train_function(data: object) -> Logs:
-            logs = function(data)
+            with interrupts.deferred():
+                logs = function(data)
             poll(logs, lambda: None)
             return logs
 

@@ -20,7 +20,7 @@ from halfstep.step.engine import Attempt, Logs
 
 T = TypeVar("T")
 
-ModelState, Replicas = base.ModelState, base.Replicas
+Replicas = base.Replicas
 
 _ATTENTION = Patch(jax.nn, "dot_product_attention")  # See `_compat.widened_attention`.
 
@@ -75,6 +75,10 @@ class Gradients(base.Gradients):
     def sam_squares(self, directions: Iterator[Tensor], pairs: Pairs) -> tuple[Scalar, Scalar]:
         shardings = [_compat.sharding(v) for _, v in pairs]
         return tuple(arrays.sum_over_shards(arrays.sam_squares, list(directions), shardings))
+
+
+class ModelState(base.ModelState):
+    keep_through_errors = staticmethod(_compat.keep_jax_state)
 
 
 class Autodiff(base.Autodiff):
@@ -142,11 +146,11 @@ class Fit(base.Fit):
 
     def wrap_train_function(self, function: Callable[..., PyTree], poll: Poll) -> Function:
         def train_function(state: PyTree, iterator: object) -> tuple[Logs, PyTree]:
+            logs, state = function(state, iterator)
             try:
-                logs, state = function(state, iterator)
-                poll(logs, lambda: self.state.restore(self.model.optimizer.variables, state[2]))
+                poll(logs, lambda: self.state.restore(_flat(self._groups()), _flat(state)))
             except BaseException:
-                _compat.hand_back(self.model, _flat(self._groups()), _flat(state))
+                _compat.note_jax_state(self.model, state)
                 raise
             return logs, state
 

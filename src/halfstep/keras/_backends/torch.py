@@ -20,6 +20,14 @@ def _tensors(variables: Sequence[Variable | Tensor]) -> list[Tensor]:
     return [v.value if isinstance(v, Variable) else v for v in variables]
 
 
+def _touched(
+    variables: Sequence[Variable], copies: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    pairs = zip(_tensors(variables), copies, strict=True)
+    touched = [pair for pair in pairs if not arrays.is_untouched(*pair)]
+    return [tensor for tensor, _ in touched], [copy for _, copy in touched]
+
+
 def _device() -> torch.device:
     return keras.ops.zeros(()).device
 
@@ -79,19 +87,21 @@ class Gradients(base.Gradients):
 
 class ModelState(base.ModelState):
     def copy(self, variables: Sequence[Variable]) -> list[Tensor]:
-        return arrays.clone(_tensors(variables))
+        return [arrays.cheapest_copy(tensor) for tensor in _tensors(variables)]
 
     def restore(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-        arrays.restore_(_tensors(variables), values)
+        arrays.restore_(*_touched(variables, values))
 
     def keep_finite_if(self, keep: Scalar, variables: list[Variable], old: list[Tensor]) -> None:
         if not keep:
             self.restore(variables, old)
             return
-        new = [arrays.local(tensor.detach()) for tensor in _tensors(variables)]
-        floats = [(a, b) for a, b in zip(new, old, strict=True) if a.is_floating_point()]
-        if floats and not arrays.squares([a for a, _ in floats], new[0].device).isfinite():
-            for after, before in floats:
+        floats = [
+            (a, b) for a, b in zip(*_touched(variables, old), strict=True) if a.is_floating_point()
+        ]
+        new = [arrays.local(a.detach()) for a, _ in floats]
+        if new and not arrays.squares(new, new[0].device).isfinite():
+            for after, (_, before) in zip(new, floats, strict=True):
                 after.copy_(after.where(after < torch.inf, before))
 
     def buffers(self, model: keras.Model) -> list[Tensor]:

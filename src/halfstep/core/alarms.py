@@ -1,0 +1,98 @@
+"""What halfstep says when a run is in trouble: the cause, and a next step that can be pasted."""
+
+import warnings
+from typing import NamedTuple
+
+LONG_RUN_OF_ZEROS = 100
+MANY_SKIPS = 10
+
+
+class SkipWarning(RuntimeWarning):
+    """Batches keep being dropped: at least 10 of the last 1,000."""
+
+
+class Advice(NamedTuple):
+    """How the next steps are spelled in one front end."""
+
+    diagnose: str = "halfstep.diagnose(model, batch, loss_fn)"
+    whole_step: str = "halfstep.torch.Trainer(loss_fn, model, optimizer, {})"
+    knows_loss: bool = True
+
+
+KERAS = Advice("halfstep.diagnose(model, batch)", "halfstep.keras.prepare(model, {})")
+KERAS_LOOP = KERAS._replace(knows_loss=False)
+FROM_KERAS = KERAS._replace(whole_step="halfstep.jax.Trainer.from_keras(model, {})")
+TORCH = Advice()
+JAX = Advice(
+    "halfstep.diagnose(params, batch, loss_fn)",
+    "halfstep.jax.Trainer(loss_fn, params, optimizer, {})",
+)
+OPTAX = JAX._replace(knows_loss=False)
+
+BAD_LOSS = (
+    "The loss itself is NaN or inf, which no loss scale can cure. Either the data holds NaN or "
+    "inf, or the forward pass overflows float16."
+)
+
+
+def bad_gradients(scale: float) -> str:
+    return (
+        f"The gradients are not finite even at the lowest scale allowed, {scale:g}. If they are "
+        "merely large, use a rule with a lower `min_scale`. Otherwise the data, the loss or a "
+        "derivative is NaN or inf."
+    )
+
+
+def find_it(advice: Advice) -> str:
+    return f"Run {advice.diagnose} on a failing batch to find where it starts."
+
+
+def warn_of_skips(
+    skipped: int, applied: int, overflows: int, bad_losses: int, advice: Advice
+) -> None:
+    """The last two counts are of the latest 1,000 steps."""
+    steps, recent = skipped + applied, overflows + bad_losses
+    if bad_losses >= overflows:
+        cause, fix = "a non-finite loss", f"{BAD_LOSS} {find_it(advice)}"
+    else:
+        cause, retrying = "gradient overflow", advice.whole_step.format("retries=4")
+        fix = (
+            f"To run such a batch again at a lower scale, use {retrying}. "
+            + ("" if advice.knows_loss else "A loss that is NaN or inf can look the same here. ")
+            + find_it(advice)
+        )
+    lately = f", at least {recent} of them in the last 1,000" if steps > 1000 else ""
+    warnings.warn(
+        f"Batches are being dropped: {skipped:,} of {steps:,} steps were skipped "
+        f"({100 * skipped / steps:.3g}%){lately}. The {'main ' * bool(overflows and bad_losses)}"
+        f"cause is {cause}. The model learns nothing from these batches. {fix}",
+        SkipWarning,
+        stacklevel=4,
+    )
+
+
+def warn_of_zeros(advice: Advice) -> None:
+    warnings.warn(
+        f"All gradients have been zero for {LONG_RUN_OF_ZEROS} steps or more, so nothing is being "
+        f"learned. Check that the loss depends on the weights; {advice.diagnose} tells whether "
+        "float16 underflow is the cause.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
+def warn_of_unscaled_loss(call: str) -> None:
+    """Tell of gradients that arrived although no loss was ever scaled."""
+    warnings.warn(
+        "The loss was never scaled, but the gradients are being divided by the loss scale, so the "
+        f"steps are thousands of times too small. Take the gradients of `{call}`.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def about_weights(finite: bool) -> str:
+    """For a front end that rolls back whole steps, once it has looked at the weights."""
+    if finite:
+        return "The last good weights are intact."
+    return "The weights themselves hold NaN or inf: go back to a checkpoint whose weights do not."
