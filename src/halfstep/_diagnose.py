@@ -1,40 +1,30 @@
 """`diagnose` and `repair`: hand a model to the front end that knows its framework."""
 
 import importlib
-import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
-from halfstep.diagnosis.analysis import Analysis, Progress
+from halfstep.core import checks
+from halfstep.diagnosis import batches
+from halfstep.diagnosis.analysis import Analysis
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
+from halfstep.diagnosis.runs import Progress
 from halfstep.diagnosis.trace import Batch
 
 Model = TypeVar("Model")
 
-_MOST_BATCHES = 8
+
+class _Default(int):
+    """A limit that the user did not give, and that therefore leaves a list of batches whole."""
 
 
-def _front_end(model: object) -> str | None:
+def _front_end(model: object) -> str:
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     # On the PyTorch backend a Keras model is a module too.
-    return next((name for name in ("keras", "torch") if name in packages), None)
-
-
-def _batches(batch: Batch) -> list[Batch]:
-    classes = {cls.__name__ for cls in type(batch).__mro__}
-    if "PyDataset" in classes:
-        batches = [batch[i] for i in range(min(batch.num_batches or _MOST_BATCHES, _MOST_BATCHES))]
-    elif isinstance(batch, Iterator) or classes & {"DataLoader", "DatasetV2"}:
-        batches = list(itertools.islice(batch, _MOST_BATCHES))
-    elif isinstance(batch, list) and all(isinstance(b, tuple | list | Mapping) for b in batch):
-        batches = batch
-    else:
-        batches = [batch]
-    if not batches:
-        raise ValueError("`diagnose` needs at least one batch. Received: none")
-    return batches
+    return next((name for name in ("keras", "torch") if name in packages), "jax")
 
 
 def diagnose(
@@ -42,58 +32,91 @@ def diagnose(
     batch: Batch,
     loss_fn: Callable[..., object] | None = None,
     *,
+    max_batches: int | None = _Default(8),
     progress: Progress | None = None,
 ) -> Report:
-    """Find what does not fit float16, by running a training step in float32 and in float16.
+    """Find what does not fit float16, by running the model in float32 and in float16.
 
-    Weights, statistics, gradients and random state are left as they were.
+    It runs a training step, and a forward pass in evaluation mode. Weights, statistics, gradients
+    and random state are left as they were.
 
     Args:
         model: A Keras model, a PyTorch module, or the parameters of a JAX loss function.
-        batch: One batch; for Keras, `(x, y)` or `(x, y, sample_weight)`. For several, a list of
-            tuples or dicts, or an iterator or data loader, of which the first 8 are used.
+        batch: One batch; for Keras, `(x, y)` or `(x, y, sample_weight)`. For several, a list, an
+            iterator or a data loader. With no loss, the model's input, or a tuple or dict of them.
         loss_fn: For PyTorch and JAX, `loss_fn(model, batch)`, as the trainers take. For Keras, a
             loss as `compile` takes, by default the compiled one, or `loss_fn(model, batch)` with
-            one of those argument names.
+            one of those argument names. With no loss, outputs are compared, in evaluation mode.
+        max_batches: How many batches to take from an iterator or a loader; `None` for all. A list
+            is tried whole, unless this is given.
         progress: Called now and then with the pass that is running, and the share of it that is
             done, or `None`.
     """
-    front_end, batches = _front_end(model), _batches(batch)
-    if front_end != "keras" and not callable(loss_fn):
+    front_end = _front_end(model)
+    if front_end == "keras" and hasattr(loss_fn, "shape"):  # Called like `fit`, with x and y.
+        batch, loss_fn = (batch, loss_fn), None
+    if (
+        front_end != "keras"
+        and not callable(loss_fn)
+        and (loss_fn is not None or front_end == "jax")
+    ):
         raise TypeError(
-            "For anything but a Keras model, `diagnose` needs `loss_fn(model, batch)`, which "
-            f"returns the loss. Received: a {type(model).__name__}, and loss_fn={loss_fn!r}"
+            "`diagnose` takes the whole batch as one argument, and then `loss_fn(model, batch)`, "
+            "which returns the loss: diagnose(model, (x, y), loss_fn). Received: a "
+            f"{type(model).__name__}, and a {type(loss_fn).__name__} as `loss_fn`"
         )
-    module = importlib.import_module(f"halfstep.{front_end or 'jax'}._probe")
-    if front_end is None:
-        return module.diagnose_function(model, batches, loss_fn)
-    probe = module.ModelProbe(model, loss_fn)
-    probe.build(batches[0])
-    return Analysis(probe, batches, progress or (lambda *_: None)).report()
+    limit = None if max_batches is None else checks.count("max_batches", max_batches, 1)
+    readings = batches.readings(batch, limit, None if isinstance(max_batches, _Default) else limit)
+    module = importlib.import_module(f"halfstep.{front_end}._probe")
+    if front_end == "jax":
+        return module.diagnose_function(model, list(readings[0]()), loss_fn)
+    return Analysis(module.ModelProbe(model, loss_fn), progress).report(readings)
 
 
-def repair(model: Model, report: Report | str | os.PathLike[str]) -> Model:
+def repair(
+    model: Model, report: Report | Collection[str] | str | os.PathLike[str] | None = None
+) -> Model:
     """Keep just the layers in `report.float32_layers` in float32. Use the model that is returned.
 
-    Weights and their names do not change. A Keras model that was all float32 becomes
+    The weights keep their values and names. A Keras model that was all float32 becomes
     "mixed_float16" everywhere else, with its loss scaled as `compile` would have it. A PyTorch
-    module is still to be run under autocast.
+    module is to be run under autocast, or after `.half()`.
 
     Args:
         model: The Keras model or PyTorch module that was diagnosed, or one built like it.
-        report: A report, or the path of one that was saved as JSON.
+        report: A report, the path of one that was saved as JSON, or a list of layers' paths. By
+            default, the plan that a Transformers model carries in its config.
 
     Raises:
         ValueError: If the report has findings and no plan, or is for another model.
     """
-    if isinstance(report, str | os.PathLike):
-        report = Report.from_json(Path(report).read_bytes())
-    if not isinstance(report, Report):
-        raise TypeError(f"`report` must come from halfstep.diagnose. Received: report={report!r}")
-    if (front_end := _front_end(model)) is None:
+    if (front_end := _front_end(model)) == "jax":
         raise TypeError(
             "`repair` takes a Keras model or a PyTorch module. In a JAX function, cast to float32 "
             f"at the line that the report names. Received: a {type(model).__name__}"
         )
-    importlib.import_module(f"halfstep.{front_end}._precision").apply(model, report.plan())
+    precision = importlib.import_module(f"halfstep.{front_end}._precision")
+    plan = precision.carried_plan(model) if report is None else _plan_in(report)
+    if plan is None:
+        raise ValueError(
+            "This model carries no plan. Pass one: halfstep.repair(model, halfstep.diagnose(...))."
+        )
+    precision.apply(model, plan)
     return model
+
+
+def _plan_in(report: object) -> Plan:
+    if isinstance(report, str | os.PathLike):
+        if not Path(report).exists():
+            raise FileNotFoundError(
+                f"There is no report at {str(report)!r}. To name a layer, put it in a list."
+            )
+        report = Report.from_json(Path(report).read_bytes())
+    if isinstance(report, Report):
+        return report.plan()
+    if isinstance(report, list | tuple | set | frozenset) and {*map(type, report)} <= {str}:
+        return Plan(tuple(report))
+    raise TypeError(
+        "`report` must come from halfstep.diagnose, or be a list of layers' paths. "
+        f"Received: report={report!r}"
+    )

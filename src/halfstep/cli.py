@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import shutil
 import sys
 import tempfile
 import zipfile
@@ -11,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import rich.progress
 from rich.console import Console
 
 import halfstep
+from halfstep import _archives
+from halfstep.diagnosis.runs import is_out_of_memory
 from halfstep.diagnosis.summary import printable
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ def _blaming(what: str) -> Iterator[None]:
     except _BadInput:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise _BadInput("out of memory; try fewer rows, as in --rows 16") from error
         lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()
         reason = " ".join(
             " ".join(lines).split("Full object config")[0].split("Arguments received")[0].split()
@@ -56,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("model", type=Path, help="a .keras file")
     command.add_argument("batch", type=Path, help="an .npz file with the arrays x and y")
     command.add_argument("--loss", help="a Keras loss by name, for a model that was saved without")
+    command.add_argument(
+        "--rows", type=int, default=256, metavar="N", help="try the first N rows (default: 256)"
+    )
     command.add_argument("--html", type=Path, metavar="FILE", help="write the report as a page")
     command.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     command.add_argument(
@@ -68,15 +75,22 @@ def _check_paths(args: argparse.Namespace) -> None:
     for path, kind in ((args.model, "a .keras model"), (args.batch, "an .npz archive")):
         if not path.is_file():
             raise _BadInput(f"{path}: {'not a file' if path.exists() else 'no such file'}")
+        if path is args.model and path.suffix in (".h5", ".hdf5"):
+            raise _BadInput(
+                f"{path} is an HDF5 file, which Keras cannot load safely. Load it in Python, and "
+                "call halfstep.diagnose there or save it as .keras"
+            )
         if not zipfile.is_zipfile(path):
             raise _BadInput(f"{path} is not {kind}, or is damaged")
+    if args.rows < 1:
+        raise _BadInput(f"--rows must be 1 or more, not {args.rows}")
     taken = [args.model, args.batch]
     for path in filter(None, (args.html, args.json, args.repair)):
         for other in taken:
             linked = path.exists() and other.exists() and path.samefile(other)
             if linked or path.resolve() == other.resolve():
                 raise _BadInput(f"writing {path} would overwrite {other}; choose another name")
-        if path.is_dir() or not path.parent.is_dir():
+        if path.is_dir() or not (path.exists() or path.resolve().parent.is_dir()):
             raise _BadInput(f"cannot write {path}: it must be a file in a folder that exists")
         taken.append(path)
     if args.repair and args.repair.suffix != ".keras":
@@ -97,31 +111,31 @@ def _load_model(path: Path) -> "keras.Model":
         return keras.saving.load_model(path, safe_mode=True)
 
 
-def _load_batch(path: Path, model: "keras.Model") -> tuple[Any, ...]:
+def _load_batch(path: Path, model: "keras.Model", rows: int) -> tuple[tuple[Any, ...], str]:
+    """The batch, and a sentence that says what it is made of."""
     import keras
 
-    with _blaming(f"cannot read {path}"), np.load(path, allow_pickle=False) as archive:
-        names = _array_names(path, archive.files, model)
-        arrays = {name: archive[name] for name in keras.tree.flatten(names)}
-    for name, array in arrays.items():
-        if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
-            raise _BadInput(f"{path}: {name} must hold numbers, with a row for each example")
-    if len({len(array) for array in arrays.values()}) > 1:
-        sizes = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
+    with _blaming(f"cannot read {path}"):
+        names = _array_names(path, held := _archives.names_in(path), model)
+        read = {name: _archives.first_rows(path, name, rows) for name in keras.tree.flatten(names)}
+    totals = {name: total for name, (_, total) in read.items()}
+    if len({*totals.values()}) > 1:
+        sizes = ", ".join(f"{name} has {total}" for name, total in totals.items())
         raise _BadInput(f"{path}: the arrays differ in their number of examples: {sizes}")
-    native = {name: a.astype(a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
-    return keras.tree.map_structure(native.get, names)
+    roles = zip(("Inputs", "Targets", "Sample weights"), names, strict=False)
+    used = [f"{role}: {', '.join(keras.tree.flatten(part))}." for role, part in roles]
+    if unused := [name for name in held if name not in read]:
+        used.append(f"Not used: {', '.join(unused)}.")
+    if (total := max(totals.values())) > rows:
+        used.append(f"Only the first {rows:,} of {total:,} rows were tried; --rows changes that.")
+    return keras.tree.map_structure(lambda name: read[name][0], names), " ".join(used)
 
 
 def _array_names(path: Path, held: list[str], model: "keras.Model") -> tuple[Any, ...]:
     """Which arrays make up the batch, laid out as the batch is."""
     import keras
 
-    def usual(*names: str) -> str | None:
-        return next((name for name in held if name.lower() in names), None)
-
-    x, y = usual("x", "x_train", "arr_0"), usual("y", "y_train", "arr_1")
-    wanted = "x and y"
+    (x, y, weights), wanted = _archives.usual_names(held), "x and y"
     if isinstance(model, keras.Function):
         inputs, outputs = [tensor.name for tensor in model.inputs], list(model.output_names)
         if set(inputs) <= set(held):
@@ -133,27 +147,44 @@ def _array_names(path: Path, held: list[str], model: "keras.Model") -> tuple[Any
         raise _BadInput(
             f"{path} needs arrays named {wanted}; it holds: {', '.join(held) or 'none'}"
         )
-    return (x, y, *filter(None, [usual("sample_weight", "arr_2")]))
+    return (x, y, *filter(None, [weights]))
+
+
+def _check_loss(args: argparse.Namespace, model: "keras.Model") -> None:
+    import keras
+
+    if not model.compiled and not args.loss:
+        raise _BadInput(f"{args.model} was saved without a loss; name one, as in --loss mse")
+    if args.loss:
+        with _blaming(f"--loss {args.loss} is not a Keras loss, such as mse"):
+            keras.losses.get(args.loss)
 
 
 def _write(path: Path, save: Callable[[Path], object]) -> None:
-    """Replace the file only once its new content is complete."""
-    with _blaming(f"cannot write {path}"), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        save(Path(folder, path.name))
-        Path(folder, path.name).replace(path)
+    """Write through a link or into a pipe. Replace a file only once its new content is complete."""
+    with _blaming(f"cannot write {path}"):
+        is_stream, target = path.exists() and not path.is_file(), path.resolve()
+        with tempfile.TemporaryDirectory(dir=None if is_stream else target.parent) as folder:
+            save(draft := Path(folder, "draft" + path.suffix))
+            if is_stream:
+                path.write_bytes(draft.read_bytes())
+                return
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
 
 
 def _diagnose(args: argparse.Namespace) -> int:
-    _check_paths(args)
+    with _blaming("cannot use these paths"):
+        _check_paths(args)
     errors = Console(stderr=True)
     with rich.progress.Progress(
         console=errors, transient=True, disable=not errors.is_terminal
     ) as bar:
         task = bar.add_task("Loading the model", total=None)
         model = _load_model(args.model)
-        batch = _load_batch(args.batch, model)
-        if not model.compiled and not args.loss:
-            raise _BadInput(f"{args.model} was saved without a loss; name one, as in --loss mse")
+        batch, used = _load_batch(args.batch, model, args.rows)
+        _check_loss(args, model)
         with _blaming(f"{args.batch} does not fit {args.model}"):
             report = halfstep.diagnose(
                 model,
@@ -164,6 +195,7 @@ def _diagnose(args: argparse.Namespace) -> int:
                 ),
             )
     Console().print(report)
+    print(printable(used), flush=True)
     for path, text in ((args.html, report.to_html), (args.json, report.to_json)):
         if path:
             _write(path, lambda to, text=text: to.write_text(text(), encoding="utf-8"))  # type: ignore[misc]

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -57,12 +58,18 @@ def test_the_installed_command(run):
 
 
 def test_batches_as_people_save_them(run):
-    expected = run("good.keras", "batch.npz")
+    def report(name):
+        status, out, _ = run("good.keras", name)
+        return status, out.rpartition("Inputs: ")[0]
+
+    expected = report("batch.npz")
+    np.savez("both.npz", y_train=X, x=X, y=X + 1)
     np.savez("positional.npz", X, X + 1)
     np.savez_compressed("wide.npz", Y=np.float64(X + 1), X=np.asfortranarray(X).astype(">f8"))
     np.savez("split.npz", x_train=X, y_train=X + 1, x_test=X[:2], y_test=X[:2], classes=["a", "b"])
-    for name in ("positional.npz", "wide.npz", "split.npz"):
-        assert run("good.keras", name) == expected
+    for name in ("positional.npz", "wide.npz", "split.npz", "both.npz"):
+        assert report(name) == expected
+    assert "Inputs: x. Targets: y. Not used: y_train." in run("good.keras", "both.npz")[1]
 
 
 def test_several_inputs_go_by_name_and_a_loss_can_be_named(run):
@@ -89,6 +96,8 @@ def test_bad_input_gets_one_line_and_status_2(run):
     np.savez("short.npz", x=X, y=X[:5])
     np.savez("names.npz", pictures=X)
     np.savez("empty.npz", x=X[:0], y=X[:0])
+    np.savez("four.npz", X, X, X, X)
+    Path("old.h5").write_bytes(b"\x89HDF")
     np.save("plain.npy", X)
     for args, message in {
         "none.keras batch.npz": "no such file",
@@ -96,7 +105,9 @@ def test_bad_input_gets_one_line_and_status_2(run):
         "batch.npz good.keras": "not a .keras model",
         "lambda.keras batch.npz": "cannot load",
         "bare.keras batch.npz": "--loss",
-        "good.keras batch.npz --loss nonsense": "nonsense",
+        "good.keras batch.npz --loss nonsense": "nonsense is not a Keras loss",
+        "old.h5 batch.npz": "HDF5",
+        "good.keras four.npz": "which is which",
         "good.keras plain.npy": "not an .npz",
         "good.keras pickle.npz": "allow_pickle",
         "good.keras narrow.npz": "does not fit",
@@ -120,3 +131,24 @@ def test_no_model_is_written_without_a_plan(run):
     status, out, _ = run("good.keras", "nan.npz", "--repair", "fixed.keras")
     assert (status, Path("fixed.keras").exists()) == (1, False)
     assert "Non-finite input" in out
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_only_the_first_rows_are_read_and_that_is_said(run, order):
+    x = np.concatenate([X, np.full((992, 4), np.nan, "float32")])
+    np.savez_compressed(
+        "long.npz", x=np.asarray(x, order=order), y=x + 1, sample_weights=x[:, 0] * 0 + 5
+    )
+    status, out, _ = run("good.keras", "long.npz", "--rows", "8")
+    assert (status, out.split("Loss in float32")[1].split()[0]) == (0, "5")
+    assert "first 8 of 1,000 rows" in out
+
+
+def test_outputs_go_through_links_and_into_pipes(run):
+    Path("link").symlink_to("target")
+    os.mkfifo("pipe")
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        assert run("good.keras", "batch.npz", "--json", "pipe", "--html", "link")[0] == 0
+        assert json.load(pipe)["ok"]
+    assert Path("link").is_symlink()
+    assert "Healthy" in Path("target").read_text()

@@ -8,6 +8,8 @@ from support.keras_runs import values
 from support.problem import assert_same_bits
 
 import halfstep.keras
+from benchmarks.zoo import on_keras as zoo
+from benchmarks.zoo.truth import BROKEN, REPAIRED
 from halfstep import diagnose, repair
 
 pytestmark = pytest.mark.keras
@@ -250,3 +252,108 @@ def test_a_normalization_whose_variance_does_not_fit(adapted):
     assert report.float32_layers == ["scale"]
     assert not values([model(x * 500)])[0].any()
     assert values([repair(model, report)(x * 500)])[0].std() == pytest.approx(1, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "name", ["raw inputs", "ids in a float input", "overflow in evaluation", "tiny activations"]
+)
+def test_broken_models_of_the_zoo(name):
+    [entry] = (entry for entry in zoo.ENTRIES if entry.name == f"Keras: {name}")
+    model, wanted = entry.build(), entry.wanted()
+    report = diagnose(model, entry.batch(0), "mse")
+    assert report.findings[0].kind != "float32_fails"
+    assert entry.error(model, wanted) > BROKEN
+    assert entry.error(repair(model, report), wanted) < REPAIRED
+
+
+def test_frozen_weights_in_float16_and_a_layer_that_casts_by_name():
+    def make(dtype):
+        keras.utils.set_random_seed(0)
+        base = [
+            layers.Dense(
+                8,
+                None,
+                False,
+                keras.initializers.Identity(300),
+                dtype=dtype,
+                trainable=False,
+                name=name,
+            )
+            for name in "ab"
+        ]
+        narrow = layers.Lambda(lambda x: ops.cast(x, "float16"))
+        return sequential(*base, layers.LayerNormalization(), narrow, dense())
+
+    expected, report = (diagnose(make(dtype), *data()) for dtype in ("mixed_float16", "float16"))
+    assert (report.culprits, report.float32_loss) == (["b"], expected.float32_loss)
+    assert np.isfinite(repair(make("float16"), report).evaluate(*data(), verbose=0))
+
+
+def test_a_layer_that_raises_in_float16_and_a_loss_that_is_cut_off():
+    class Picky(layers.Layer):
+        def call(self, x):
+            if keras.backend.standardize_dtype(x.dtype) != "float32":
+                raise TypeError("only float32")
+            return x
+
+    keras.config.set_dtype_policy("float32")
+    report = diagnose(sequential(dense(), Picky(name="picky"), dense()), data())
+    assert (report.findings[0].kind, report.float32_layers) == ("raises", ["picky"])
+    assert "test_keras.py:" in report.findings[0].detail
+    cut = sequential(dense(), layers.Lambda(ops.stop_gradient))
+    assert diagnose(cut, data()).findings[0].kind == "no_gradient"
+
+
+def test_a_model_with_no_loss_its_share_and_a_repair_by_name():
+    def make():
+        return keras.Sequential(
+            [
+                keras.Input((8,)),
+                dense(300),
+                dense(300, "big"),
+                layers.LayerNormalization(name="norm"),
+                layers.Dense(16),
+            ]
+        )
+
+    x = data()[0]
+    report = diagnose(make(), x)
+    assert (report.culprits, report.float16_share) == (["big"], 0.75)
+    assert np.isfinite(repair(make(), ["big", "norm"]).predict(x, verbose=0)).all()
+
+
+@keras.saving.register_keras_serializable("tests")
+class Backbone(keras.Model):
+    """A graph with a config of its own, as keras-hub's are."""
+
+    def __init__(self, gain=300):
+        x = keras.Input((8,))
+        super().__init__(x, dense(1 / gain**2)(dense(gain)(dense(gain)(x))))
+        self.gain = gain
+
+    def get_config(self):
+        return {"gain": self.gain}
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(**config)
+
+
+def test_a_graph_with_its_own_config_stays_repaired_and_keeps_that_config(tmp_path):
+    model = compiled(Backbone())
+    loaded = assert_repaired_and_saved(model, diagnose(model, data()), tmp_path)
+    assert loaded.get_config() == {"gain": 300}
+    keras.config.set_dtype_policy("mixed_float16")
+    assert np.isfinite(values([type(loaded).from_config({"gain": 300})(data()[0])])).all()
+
+
+def test_a_float32_model_comes_back_repaired_scaled_and_whole(tmp_path):
+    keras.config.set_dtype_policy("float32")
+    x = keras.Input((8,))
+    model = keras.Model(x, dense(1e-5)(dense(300)(dense(300)(x))))
+    model.compile(keras.optimizers.Adam(1e-9), "mse")
+    model.train_on_batch(*data())
+    repair(model, diagnose(model, data())).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert isinstance(loaded.optimizer, keras.optimizers.LossScaleOptimizer)
+    assert_same_bits(values(loaded.optimizer.variables), values(model.optimizer.variables))

@@ -18,7 +18,7 @@ def test_format_1_opens_whole():
     report = Report.from_json(FIXTURE.read_text())
     assert (report.ok, report.culprits, report.float32_layers) == (False, ["1"], ["1", "2", "3"])
     again = json.loads(report.to_json())
-    assert all(again[key] == saved[key] for key in saved.keys() - {"verdict", "fix"})
+    assert all(again[key] == saved[key] for key in saved.keys() - {"version", "verdict", "fix"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -33,7 +33,7 @@ def test_json_as_windows_saves_it(encoding):
         ("", "not a halfstep"),
         ("[]", "not a halfstep"),
         ("{}", "no 'version'"),
-        ('{"version": 2}', "upgrade"),
+        ('{"version": 3}', "upgrade"),
     ],
 )
 def test_other_json_is_refused(text, message):

@@ -12,13 +12,13 @@ pytestmark = pytest.mark.keras
 
 def test_layers_and_their_variables():
     model = make_model(batchnorm=True, dropout=True)
-    norm, dropout, dense = model.layers
+    dense = model.layers[-1]
     dense.trainable = False
     assert {*_compat.all_layers(model)} >= {model, *model.layers}
     assert _compat.sublayers(model)[-3:] == model.layers
     assert [v.name for v in _compat.layer_state(model)] == ["moving_mean", "moving_variance"]
     assert [v.name for v in _compat.own_weights(dense)] == ["kernel", "bias"]
-    assert [_compat.draws_random_numbers(x) for x in (norm, dropout)] == [False, True]
+    assert [x.dtype for x in _compat.input_layers(model)] == ["float32"]
 
 
 def test_the_global_seed_is_what_unseeded_calls_advance():

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from halfstep.core import sam as sam_math
 from halfstep.core.state import Scalar
+from halfstep.step import randomness
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 """The ranks that decide together; `None` for all."""
@@ -203,10 +204,11 @@ def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
 
 
 def bookmark_randomness(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """Return a function that rewinds those generators to where they are now."""
-    states = random_states(devices)
+    """Return a function that rewinds those generators, NumPy's and Python's to where they are now."""
+    states, rewind_others = random_states(devices), randomness.bookmark()
 
     def rewind() -> None:
+        rewind_others()
         for device, state in states.items():
             if device.type == "cpu":
                 torch.set_rng_state(state)

@@ -81,6 +81,15 @@ def warn_of_zeros(advice: Advice) -> None:
     )
 
 
+def warn_of_no_gradients(advice: Advice) -> None:
+    warnings.warn(
+        "No gradient reached any of the optimizer's weights, so nothing is being learned. Check "
+        f"that the loss depends on them, and that they are this model's; {advice.diagnose} tells.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
 def warn_of_unscaled_loss(call: str) -> None:
     """Tell of gradients that arrived although no loss was ever scaled."""
     warnings.warn(

@@ -50,10 +50,16 @@ def _with_stock_settings(content: dict[str, Any]) -> dict[str, Any]:
     return {"initial_scale": None, "dynamic_growth_steps": None, **content}
 
 
+def _with_unknown_coverage(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 says what was tried, and what the plan costs."""
+    figures = {"float16_share": None, "output_error": None}
+    return {**figures, "batches": 0, "modes": [], "at_risk": False, **content}
+
+
 TORCH_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_OPTIMIZER = Format("The optimizer's config", (_with_stock_settings,))
 KERAS_REPAIRED_LAYER = Format("The repaired layer")
 JAX_TRAINER = Format("The trainer's state", (_with_empty_tallies,))
 PLAN = Format("The plan")
-REPORT = Format("The report")
+REPORT = Format("The report", (_with_unknown_coverage,))

@@ -1,256 +1,218 @@
-"""The diagnosis of a model made of layers: measure, find, plan, and verify the plan."""
+"""The diagnosis of a model made of layers: screen it, compare its passes, search, and report."""
 
-import math
-from collections.abc import Callable, Collection, Iterator
+import contextlib
+import itertools
+from collections.abc import Iterator
 
-from halfstep.diagnosis import backward, findings, roles, screening
+from halfstep.diagnosis import backward, screening
 from halfstep.diagnosis.backward import Window
-from halfstep.diagnosis.findings import Finding
-from halfstep.diagnosis.forward import Forward, Origin
-from halfstep.diagnosis.ranges import relative_error
+from halfstep.diagnosis.batches import Batches
+from halfstep.diagnosis.cures import Cures
+from halfstep.diagnosis.findings import RISKS, Findings
+from halfstep.diagnosis.forward import Forward
 from halfstep.diagnosis.report import Report
 from halfstep.diagnosis.result import LayerRange
-from halfstep.diagnosis.trace import LOSS, ROOT, Batch, Event, Probe, Trace
+from halfstep.diagnosis.runs import Case, Progress, Runs, is_out_of_memory
+from halfstep.diagnosis.search import Search, Trial
+from halfstep.diagnosis.trace import LOSS, Batch, Event, Probe, Trace
 
-_MOST_PLANS = 5
-
-Progress = Callable[[str, float | None], None]
-"""Takes a description of the pass that is running, and how much of it is done, if known."""
+_KEPT = 8  # A plan is verified on so many batches, and on as many more of those that failed.
 
 
 class Analysis:
-    """One diagnosis. The number of passes does not grow with the depth of the model."""
+    """One diagnosis."""
 
-    def __init__(self, probe: Probe, batches: list[Batch], progress: Progress) -> None:
-        self._probe, self._layers, self._batches = probe, probe.layers, batches
-        self._progress, self._passes = progress, 0
-        self._full: list[Trace] = []
-        self._first: list[Trace] = []  # The float16 traces of the model as it is.
-        self._found: dict[tuple[str, str | None], Finding] = {}
-        self._notes: list[str] = []
-        self._tries: dict[str, int] = {}  # How many cures have failed, by the path of the fault.
-        self._windows: dict[str, Window] = {}
-        self._ceiling = Window()  # Lowered if a backward pass overflows within the others.
-        self._halves: set[str] = set()  # The layers that compute in float16.
+    def __init__(self, probe: Probe, progress: Progress | None = None) -> None:
+        self._probe, self._runs = probe, Runs(probe, progress or (lambda *_: None))
+        self._findings, self._notes = Findings(probe), list[str]()
+        self._modes = [True, False][not probe.has_loss : 1 + probe.has_modes]  # Whether training.
+        self._cases: list[Case] = []
+        self._first: list[Forward] = []  # Each case in float16, with the model as it is.
+        self._batches = 0
 
-    def report(self) -> Report:
-        self._add(screening.check_weights(self._probe.weights()))
-        if not self._found:
-            self._full = self._run("float32", None, 1.0)
-            self._add(self._float32_failures())
-        if self._found:
-            return self._report()
-        self._windows = backward.layer_windows(self._layers, self._full)
-        self._first = self._run("float16", (), Window.common(self._windows.values()).scale)
-        self._halves = {e.path for t in self._first for e in t.events if e.half and not e.entering}
-        self._halves |= {path for path, layer in self._layers.items() if layer.casts_inputs}
-        return self._search(self._foreseen())
+    def report(self, readings: list[Batches]) -> Report:
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._runs.bookmark())
+            self._screen(readings)
+            if self._findings:
+                return self._report()
+            search = Search(
+                self._runs, self._cases, Trial(frozenset(), self._first), self._findings
+            )
+            trial = search.best(self._vanishing_epsilons(search.halves))
+        if trial is None:
+            self._findings.point_out_casts()
+        self._own_up(trial)
+        return self._report(trial, trial and search.window(trial.plan))
 
-    def _add(self, found: Collection[Finding] | Iterator[Finding]) -> None:
-        for finding in found:
-            self._found.setdefault((finding.kind, finding.layer), finding)
-
-    def _run(self, name: str, float32: Collection[str] | None, scale: float) -> list[Trace]:
-        traces: list[Trace] = []
-        for batch in self._batches:
-            self._passes += 1
-            expected = len(self._full[0].events) if self._full else 0
-
-            def on_event(
-                title: str = f"Pass {self._passes}: {name}", total: int = expected
-            ) -> None:
-                self._progress(title, len(traces[-1].events) / total if total else None)
-
-            traces.append(Trace(scale, on_event))
-            self._probe.run(batch, traces[-1], float32)
-        return traces
-
-    def _float32_failures(self) -> Iterator[Finding]:
-        for batch, trace in zip(self._batches, self._full, strict=True):
-            if math.isfinite(trace.loss) and not trace.gradients_broken:
-                continue
-            if bad_inputs := list(screening.check_inputs(self._probe.inputs(batch))):
-                yield from bad_inputs
-            elif math.isfinite(trace.loss):
-                path = backward.where_gradients_break(trace, self._layers)
-                yield Finding("float32_fails", path, "The loss is finite, but gradients are not.")
+    def _screen(self, readings: list[Batches]) -> None:
+        """Run every batch in float32 and in float16, and find what no plan could cure."""
+        reading, first, rest = self._begin(readings)
+        self._findings.extend(screening.check_weights(self._probe.weights()))
+        others = (self._runs.reference(batch, self._modes[0]) for batch in rest)
+        for case in itertools.chain([first], others) if not self._findings else ():
+            self._batches += 1
+            if self._fails_in_float32(case):
+                self._cases.append(case)
+                return
+            self._compare([case, *self._in_evaluation(case.batch)])
+        self._notes += filter(None, [reading.remark(self._batches)])
+        gradients = (r for case in self._cases for r in case.full.weight_gradients.values())
+        if self._cases and self._probe.has_loss and not any(r.peak for r in gradients):
+            if any(trainable for _, _, trainable, _ in self._probe.weights()):
+                self._findings.add(
+                    "no_gradient", None, "All gradients are missing or zero in float32."
+                )
             else:
-                scope = next((event.scope for event in trace.events if event.broken), None)
-                detail = f"The loss is {trace.loss} in float32, and NaN or inf first appears here."
-                yield Finding("float32_fails", scope.path if scope else LOSS, detail)
+                self._notes.append("No weight is trainable, so no backward pass was tried.")
 
-    def _forwards(self, traces: list[Trace]) -> list[Forward]:
-        return [Forward(self._layers, *pair) for pair in zip(self._full, traces, strict=True)]
+    def _begin(self, readings: list[Batches]) -> tuple[Batches, Case, Iterator[Batch]]:
+        """The first way to read the batches that the model accepts."""
+        errors: list[Exception] = []
+        for reading in readings:
+            batches = reading()
+            try:
+                for batch in batches:
+                    self._probe.build(batch)
+                    return reading, self._runs.reference(batch, self._modes[0]), batches
+                raise ValueError("`diagnose` needs at least one batch. Received: none")
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                errors.append(error)
+                self._runs.passes = 0
+        raise errors[0]
 
-    def _window(self, plan: Collection[str]) -> Window:
-        return Window.common([self._ceiling, *self._half_windows(plan).values()])
+    def _in_evaluation(self, batch: Batch) -> Iterator[Case]:
+        if len(self._modes) < 2:
+            return
+        try:
+            case = self._runs.reference(batch, training=False)
+            reason = "the loss is not finite" if case.full.result_broken else None
+        except Exception as error:  # Some models give no loss in evaluation mode.
+            reason = f"the loss function raises {type(error).__name__}"
+        if reason is None:
+            yield case
+        else:
+            self._notes.append(f"Evaluation mode was left out: there {reason} in float32 too.")
+            self._modes.pop()
 
-    def _half_windows(self, plan: Collection[str]) -> dict[str, Window]:
-        halves = self._halves - self._inside(plan)
-        return {path: window for path, window in self._windows.items() if path in halves}
+    def _fails_in_float32(self, case: Case) -> bool:
+        trace = case.full
+        if not (trace.result_broken or trace.gradients_broken):
+            return False
+        self._findings.extend(screening.check_inputs(self._probe.inputs(case.batch)))
+        if self._findings:
+            return True
+        if trace.narrow_at:
+            self._findings.add("no_reference", trace.narrow_at, _NARROW)
+        elif trace.result_broken:
+            scope = next((event.scope for event in trace.events if event.broken), None)
+            what = "The output is not finite" if trace.loss is None else f"The loss is {trace.loss}"
+            detail = f"{what} in float32, and NaN or inf first appears here."
+            self._findings.add("float32_fails", scope.path if scope else LOSS, detail)
+        else:
+            path = Forward(self._probe.layers, trace, trace).broken_gradient().path
+            self._findings.add("float32_fails", path, "The loss is finite, but gradients are not.")
+        return True
 
-    def _foreseen(self) -> set[str]:
-        """The layers that the float32 ranges and the epsilons call for, all in one go."""
-        vanishing, harmless = screening.check_epsilons(self._probe, self._halves)
-        self._add(vanishing)
+    def _compare(self, cases: list[Case]) -> None:
+        windows = backward.layer_windows(self._probe.layers, [cases[0].full])
+        forwards = [self._runs.compare(c, (), Window.common(windows.values()).scale) for c in cases]
+        trial = Trial(frozenset(), forwards)
+        if (
+            self._batches == 1
+            and trial.error > 0.02
+            and not self._runs_alike(cases[0], forwards[0])
+        ):
+            self._runs.repeatable = False
+            for forward in forwards:
+                forward.drift.comparable = False
+        notable = not trial.works or trial.error > 0.05 or forwards[0].predicted()
+        if self._batches <= _KEPT or (notable and len(self._cases) < 2 * _KEPT * len(cases)):
+            self._cases += cases
+            self._first += forwards
+
+    def _runs_alike(self, case: Case, forward: Forward) -> bool:
+        half = forward.half
+        if half.raised or half.result_broken or half.gradients_broken:
+            return True  # That needs no comparison of values.
+        return self._runs.is_repeatable(case)
+
+    def _vanishing_epsilons(self, halves: set[str]) -> set[str]:
+        vanishing, harmless = screening.check_epsilons(self._probe, halves)
+        self._findings.extend(vanishing)
         if harmless:
             self._notes.append(
                 f"{len(harmless)} layer(s), from {harmless[0]} on, have an epsilon that would be "
                 "zero in float16, but were not harmed by it."
             )
-        plan = {finding.layer for finding in vanishing if finding.layer}
-        for forward in self._forwards(self._first):
-            for origin in forward.predicted():
-                self._add([findings.of_origin(origin)])
-                plan |= self._cure(forward, origin, 0)
-            carriers = set(forward.carriers())
-            plan |= carriers
-            if carriers and not self._found and not forward.failures():
-                first = next(forward.carriers())
-                self._add(
-                    [Finding("near_limit", first, "Its input is over 25% of float16's limit.")]
-                )
-        for path, kind in backward.misfits(self._half_windows(plan)).items():
-            low, high = self._windows[path]
-            bound = f"2**{high} or less" if kind == "gradient_overflow" else f"2**{low} or more"
-            detail = f"Its gradients need a loss scale of {bound}, which does not suit the rest."
-            self._add([Finding(kind, path, detail)])
-            plan.add(path)
-        return plan
+        return {finding.layer for finding in vanishing if finding.layer}
 
-    def _cure(self, forward: Forward, origin: Origin, tries: int) -> set[str]:
-        """What to keep in float32 for this origin, after so many cures for it have failed."""
-        if not origin.between:
-            return {origin.path}
-        # Arithmetic follows its operands' dtype, so first try the layer that fed it.
-        producers, own = forward.producers(origin), set()
-        if (
-            origin.path != LOSS
-            and self._layers[origin.path].casts_inputs
-            and (tries or not producers)
-        ):
-            own = {origin.path}
-        if origin.path in (ROOT, LOSS):
-            return own | set(producers[: 1 + tries])
-        return set(producers[:1]) if producers and not tries else self._inside({origin.path}, True)
-
-    def _inside(self, paths: Collection[str], regardless: bool = False) -> set[str]:
-        """These layers, with those inside them if pins reach that far, or `regardless`."""
-        found = set(paths)
-        if regardless or self._probe.pins_inherit:
-            for path, layer in self._layers.items():
-                if layer.parent in found:
-                    found.add(path)
-        return found
-
-    def _search(self, plan: set[str]) -> Report:
-        """Widen the plan by what is seen to fail, until a pass with it is clean."""
-        traces, tested = self._first, set[str]()
-        for plans_left in reversed(range(_MOST_PLANS + 1)):
-            ceiling, cures = self._ceiling, self._forward_cures(traces)
-            if cures is None and plan <= tested:
-                cures = self._backward_cures(traces, tested)
-                if cures is None:
-                    return self._report(tested, traces, self._window(tested))
-            plan |= cures or set()
-            plan |= roles.with_twins(self._layers, plan) & self._halves
-            if not plans_left or (plan == tested and ceiling == self._ceiling):
-                break
-            try:
-                traces = self._run("verifying the repair", plan, self._window(plan).scale)
-                tested = set(plan)
-            except Exception as error:  # The model's own code may refuse to mix dtypes.
-                self._notes.append(f"With one plan the model raised {type(error).__name__}.")
-        return self._report()
-
-    def _backward_cures(self, traces: list[Trace], plan: set[str]) -> set[str] | None:
-        """What the backward failures in these traces call for, or `None` if there are none."""
-        broken = next((trace for trace in traces if trace.gradients_broken), None)
-        if broken is None:
-            return None
-        # Gradients inside a layer, which no tap sees, can be larger than those at its ends.
-        window = self._window(plan)
-        if self._ceiling == Window() and window.high - 10 >= window.low:
-            self._ceiling = Window(high=window.high - 10)
-            return set()
-        path = backward.where_gradients_break(broken, self._half_windows(plan))
-        detail = "Gradients are inf or NaN in float16, even at a low loss scale."
-        self._add([Finding("gradient_overflow", path, detail)])
-        return {path} if path else set()
-
-    def _forward_cures(self, traces: list[Trace]) -> set[str] | None:
-        """What the forward failures in these traces call for, or `None` if there are none."""
-        pairs = [(f, origin) for f in self._forwards(traces) for origin in f.failures()]
-        cures: set[str] = set()
-        for forward, origin in pairs:
-            # A layer that is handed large values by a repaired one is not where they start.
-            carried = traces is not self._first and origin.input_peak > findings.FLOAT16_MAX
-            explained = ("epsilon", origin.path) in self._found
-            if not (carried or explained):
-                self._add([findings.of_origin(origin)])
-            cures |= self._cure(forward, origin, self._tries.get(origin.path, 0))
-        for path in {origin.path for _, origin in pairs}:
-            self._tries[path] = self._tries.get(path, 0) + 1
-        return cures if pairs else None
-
-    def _report(
-        self,
-        plan: Collection[str] = (),
-        traces: list[Trace] | None = None,
-        window: Window | None = None,
-    ) -> Report:
-        """The report. `traces` are those of the plan, if one was verified."""
-        events = [event for trace in self._full for event in trace.events]
-        order = dict.fromkeys([*(e.path for e in events if not e.entering), *self._layers])
-        rank = {path: index for index, path in enumerate(order)}
-        failing = {layer for kind, layer in self._found if kind == "overflow"}
-        found = [
-            f for f in self._found.values() if f.kind != "near_limit" or f.layer not in failing
-        ]
-        covered = {
-            p
-            for p in plan
-            if self._probe.pins_inherit and self._layers[p].parent in self._inside(plan)
-        }
-        error = None
-        if traces:
-            error = max(
-                relative_error(
-                    (
-                        (a, b)
-                        for (_, a), (_, b) in zip(
-                            half.weight_gradients, full.weight_gradients, strict=False
-                        )
-                    ),
-                    half.scale,
-                )
-                for half, full in zip(traces, self._full, strict=True)
+    def _own_up(self, trial: Trial | None) -> None:
+        """Say what the verdict does not rest on."""
+        narrow = next(filter(None, (case.full.narrow_at for case in self._cases)), None)
+        if narrow and not self._findings:
+            self._findings.add("no_reference", narrow, _NARROW)
+        elif narrow:
+            self._notes.append(f"{narrow}: {_NARROW}")
+        if trial and not all(forward.drift.comparable for forward in trial.forwards):
+            self._notes.append(
+                "The model draws random numbers that could not be replayed, so float16's values "
+                "were checked for inf and NaN, but not compared with float32's."
             )
+
+    def _report(self, trial: Trial | None = None, window: Window | None = None) -> Report:
+        """`trial` is that of the plan, if one was verified."""
+        layers, main = self._probe.layers, self._modes[0]
+        full = [case.full for case in self._cases if case.full.training == main]
+        order = dict.fromkeys(
+            [*(e.path for t in full for e in t.events if not e.entering), *layers]
+        )
+        rank = {path: index for index, path in enumerate(order)}
+        plan = Cures(self._probe).shortest(trial.plan) if trial else set()
+        repaired = [f for f in trial.forwards if f.full.training == main] if trial else []
+        drifts = [forward.drift for forward in repaired if forward.drift.comparable]
+        errors = [d.gradient_error for d in drifts if d.gradient_error is not None]
+        kinds = {finding.kind for finding in self._findings}
         return Report(
-            findings=tuple(sorted(found, key=lambda f: rank.get(f.layer or "", len(rank)))),
-            float32_layers=[path for path in order if path in plan and path not in covered],
-            scale_window=window.scales if window else None,
-            float32_loss=_mean_loss(self._full),
-            float16_loss=_mean_loss(self._first),
-            repaired_loss=_mean_loss(traces or []) if plan else None,
-            gradient_error=error,
-            layers=tuple(self._ranges()),
-            structure=tuple((path, layer.kind) for path, layer in self._layers.items()),
+            findings=tuple(
+                sorted(self._findings, key=lambda f: rank.get(f.layer or "", len(rank)))
+            ),
+            float32_layers=[path for path in order if path in plan],
+            scale_window=window.scales if window and self._probe.has_loss else None,
+            float32_loss=_mean_loss(full),
+            float16_loss=_mean_loss([f.half for f in self._first if f.half.training == main]),
+            repaired_loss=_mean_loss([f.half for f in repaired]) if plan else None,
+            gradient_error=max(errors, default=None),
+            layers=tuple(self._ranges(full)),
+            structure=tuple((path, layer.kind) for path, layer in layers.items()),
             notes=tuple(dict.fromkeys(self._notes)),
-            passes=self._passes,
+            passes=self._runs.passes,
+            float16_share=trial.float16_share if trial else None,
+            output_error=None if main else max((d.result_error for d in drifts), default=None),
+            at_risk=bool(kinds) and kinds <= {*RISKS} and Trial(frozenset(), self._first).works,
+            batches=self._batches,
+            modes=tuple(
+                "training" if training else "evaluation"
+                for training in dict.fromkeys(case.full.training for case in self._cases)
+            ),
         )
 
-    def _ranges(self) -> Iterator[LayerRange]:
-        exits: dict[str, list[Event]] = {}
-        for event in (event for trace in self._full for event in trace.events):
-            if not event.entering and event.values and self._layers[event.path].is_leaf:
+    def _ranges(self, traces: list[Trace]) -> Iterator[LayerRange]:
+        layers, exits = self._probe.layers, dict[str, list[Event]]()
+        for event in (event for trace in traces for event in trace.events):
+            if not event.entering and event.values and layers[event.path].is_leaf:
                 exits.setdefault(event.path, []).append(event)
         for path, events in exits.items():
             values = [r for event in events for r in event.values]
-            yield LayerRange.of(
-                path, self._layers[path].kind, values, [r for e in events for r in e.gradients]
-            )
+            gradients = [r for event in events for r in event.gradients.values()]
+            yield LayerRange.of(path, layers[path].kind, values, gradients)
+
+
+_NARROW = "It computes in half precision whatever it is given, so the reference is not float32."
 
 
 def _mean_loss(traces: list[Trace]) -> float | None:
-    return sum(trace.loss for trace in traces) / len(traces) if traces else None
+    losses = [trace.loss for trace in traces if trace.loss is not None]
+    return sum(losses) / len(losses) if losses else None

@@ -1,7 +1,7 @@
 """Which loss scales suit the gradients of the layers that run in float16."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from halfstep.core.rules import Adaptive
@@ -51,13 +51,13 @@ def layer_windows(layers: dict[str, Layer], traces: list[Trace]) -> dict[str, Wi
         # layer that is called many times, as a recurrent cell is, only the one that counts most.
         typical: dict[str, float] = {}
         for event in trace.events:
-            for r in event.gradients:
+            for r in event.gradients.values():
                 found.setdefault(event.path, []).append(Window.around(0.0, r.peak))
                 if not event.entering:
                     typical[event.path] = max(typical.get(event.path, 0.0), r.rms)
         for path, rms in typical.items():
             found[path].append(Window.around(rms, 0.0))
-        for path, r in trace.weight_gradients:
+        for (path, _), r in trace.weight_gradients.items():
             found.setdefault(path, []).append(Window.around(0.0, r.peak))
     return {path: Window.common(ws) for path, ws in found.items() if layers[path].is_leaf}
 
@@ -74,10 +74,3 @@ def misfits(windows: dict[str, Window]) -> dict[str, str]:
 
     # Among equals, prefer the scales that runs start from.
     return min(map(at, sorted(range(_LOWEST, _HIGHEST + 1), key=lambda e: abs(e - 12))), key=len)
-
-
-def where_gradients_break(trace: Trace, among: Collection[str]) -> str | None:
-    """The layer at which a float16 backward pass first held inf or NaN."""
-    events = (e.path for e in reversed(trace.events) if any(r.broken for r in e.gradients))
-    weights = (path for path, r in reversed(trace.weight_gradients) if r.broken)
-    return next((path for path in (*events, *weights) if path in among), None)

@@ -1,9 +1,12 @@
 """Which layers stay in float32."""
 
 import dataclasses
+import difflib
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from halfstep.core import formats
+from halfstep.diagnosis.trace import ROOT
 
 Structure: TypeAlias = tuple[tuple[str, str], ...]
 """The path and class name of every layer in a model, parents first."""
@@ -27,13 +30,33 @@ class Plan:
         if theirs != ours and list(theirs.values()) == list(ours.values()):
             renamed = dict(zip(ours, theirs, strict=True))
             return Plan(tuple(renamed[path] for path in self.layers), structure)
-        for path in self.layers:
-            if path not in theirs or theirs[path] != ours.get(path, theirs[path]):
-                raise ValueError(
-                    f"The plan is for another model: this one has no {ours.get(path, 'layer')} at "
-                    f"{path!r}. Run halfstep.diagnose on this model."
-                )
-        return Plan(self.layers, structure)
+        for paths in (self.layers, *self._moved(theirs, ours)):
+            pairs = zip(self.layers, paths, strict=True)
+            if all(
+                new in theirs and ours.get(old, theirs[new]) == theirs[new] for old, new in pairs
+            ):
+                return Plan(paths, structure)
+        path = next(
+            p for p in self.layers if p not in theirs or ours.get(p, theirs[p]) != theirs[p]
+        )
+        if not ours:
+            close = difflib.get_close_matches(path, theirs)
+            hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+            raise ValueError(f"This model has no layer {path!r}.{hint}")
+        raise ValueError(
+            f"The plan is for another model: this one has no {ours.get(path, 'layer')} at "
+            f"{path!r}. Run halfstep.diagnose on this model."
+        )
+
+    def _moved(self, theirs: dict[str, str], ours: dict[str, str]) -> Iterator[tuple[str, ...]]:
+        """The paths, if the model has since been wrapped in another, as by PEFT, or taken out."""
+        for outer, kind in theirs.items():
+            if kind == ours.get(ROOT) or (not ours and outer == "base_model.model"):
+                for mark in "./":
+                    yield tuple(outer if p == ROOT else outer + mark + p for p in self.layers)
+        for outer, kind in ours.items():
+            if kind == theirs.get(ROOT) and all(path.startswith(outer) for path in self.layers):
+                yield tuple(path[len(outer) + 1 :] or ROOT for path in self.layers)
 
     def __or__(self, other: "Plan") -> "Plan":
         """The layers of both, in the model's order, so that ranks agree however they merge."""

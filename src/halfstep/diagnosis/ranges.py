@@ -10,7 +10,7 @@ import numpy as np
 FLOAT16_MAX = 65504.0
 
 _SAMPLE = 512
-_CHUNK = 2**20
+_EXACT = 2048  # float16 holds every whole number up to here.
 _LEAST_MASK = -8192.0  # Masks in use are -1e4, -3e4, -1e9, the most negative float, and -inf.
 
 
@@ -25,6 +25,7 @@ class Range:
     half: bool  # Is float16.
     size: int
     sample: np.ndarray  # The same few entries in every run, to compare runs by.
+    whole: bool  # Holds whole numbers, such as ids, of which float16 would round some.
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,31 +41,46 @@ def _is_mask(values: np.ndarray) -> bool:
     return bool(0 < deep.size < values.size and one_level and not values.max() > -_LEAST_MASK)
 
 
-def measure(array: np.ndarray, masks: bool = True) -> Range:
-    """Summarize a floating-point array. If `masks`, an attention mask in it counts as zero."""
-    flat = array.reshape(-1)
-    masked = masks and flat.size > 0 and not flat.min() >= _LEAST_MASK and _is_mask(flat)
-    peak = squares = 0.0
-    count, broken = 0, False
-    for start in range(0, flat.size, _CHUNK):  # In chunks, to need little memory.
-        values = flat[start : start + _CHUNK].astype(np.float64)
-        if masked:
-            values[values < _LEAST_MASK] = 0
-        if not (finite := np.isfinite(values)).all():
-            values[~finite], broken = 0, True
-        peak = max(peak, values.max(), -values.min())
-        squares += np.einsum("i,i", values, values)
-        count += int(np.count_nonzero(values))
-    sample = flat[_positions(flat.size)].astype(np.float32)
+def measure(array: np.ndarray, masks: bool = True, half: bool = False) -> Range:
+    """Summarize a floating-point array, which was float16 if `half`.
+
+    If `masks`, an attention mask in it counts as zero.
+    """
+    flat, half = array.reshape(-1), half or array.dtype == np.float16
+    flat = flat.astype(np.float32) if flat.itemsize < 4 else flat
+    low, high = float(flat.min(initial=0)), float(flat.max(initial=0))
+    masked = masks and not low >= _LEAST_MASK and _is_mask(flat)
+    values, broken = np.where(flat < _LEAST_MASK, 0, flat) if masked else flat, False
+    sample = values[_positions(flat.size)].astype(np.float32)
+    if masked or not math.isfinite(high - low):
+        broken = not (finite := np.isfinite(values)).all()
+        values = np.where(finite, values, 0)
+        low, high = float(values.min()), float(values.max())
+    peak = max(high, -low)
+    # Squares of that size would leave float32's range.
+    values = values if 1e-12 < peak < 1e12 else values.astype(np.float64)
     return Range(
-        peak=float(peak),
-        rms=math.sqrt(squares / max(count, 1)),
+        peak=peak,
+        rms=math.sqrt(float(values @ values) / max(np.count_nonzero(values != 0), 1)),
         broken=broken,
         masked_inf=masked and bool(np.isneginf(flat).any()),
-        half=array.dtype == np.float16,
+        half=half,
         size=flat.size,
-        sample=np.where(masked & (sample < _LEAST_MASK), 0, sample),
+        sample=sample,
+        whole=_EXACT < peak < 2**22
+        and not broken
+        and _is_whole(sample)
+        and _would_be_rounded(values),
     )
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool((values == np.rint(values)).all())
+
+
+def _would_be_rounded(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return _is_whole(values) and bool((values.astype(np.float16) != values).any())
 
 
 def relative_error(pairs: Iterable[tuple[Range, Range]], scale: float = 1.0) -> float:

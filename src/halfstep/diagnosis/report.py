@@ -11,7 +11,8 @@ from halfstep.diagnosis import html, text
 from halfstep.diagnosis.findings import Finding
 from halfstep.diagnosis.result import LayerRange, Result  # Released pickles find LayerRange here.
 
-_FIGURES = ("float32_loss", "float16_loss", "repaired_loss", "gradient_error")
+_LOSSES = ("float32_loss", "float16_loss", "repaired_loss")
+_FIGURES = (*_LOSSES, "gradient_error", "output_error", "float16_share")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,6 +31,12 @@ class Report(Result):
         structure: The path and class of every layer, by which a plan finds its place.
         notes: Remarks that are not findings.
         passes: How many forward and backward passes the diagnosis took.
+        float16_share: The share of the multiply-adds in products and convolutions that the plan
+            leaves in float16.
+        output_error: For a model with no loss, how far its outputs then are from float32's.
+        batches: How many batches were tried.
+        modes: In which of "training" and "evaluation" mode.
+        at_risk: Whether float16 works on this data, and all that was found is a risk on other data.
     """
 
     def to_json(self) -> str:
@@ -53,6 +60,9 @@ class Report(Result):
                 structure=tuple((path, kind) for path, kind in data["structure"]),
                 notes=tuple(data["notes"]),
                 passes=data["passes"],
+                batches=data["batches"],
+                at_risk=data["at_risk"],
+                modes=tuple(data["modes"]),
                 **{name: None if data[name] is None else float(data[name]) for name in _FIGURES},
             )
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:

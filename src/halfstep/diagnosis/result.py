@@ -6,6 +6,8 @@ from halfstep.diagnosis.findings import FIXES, TITLES, Finding
 from halfstep.diagnosis.plan import Plan, Structure
 from halfstep.diagnosis.ranges import Range
 
+_IMPRECISE = 0.1
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerRange:
@@ -42,6 +44,11 @@ class Result:
     structure: Structure = ()
     notes: tuple[str, ...] = ()
     passes: int = 0
+    float16_share: float | None = None
+    output_error: float | None = None
+    batches: int = 0
+    modes: tuple[str, ...] = ()
+    at_risk: bool = False
 
     @property
     def ok(self) -> bool:
@@ -58,23 +65,32 @@ class Result:
     def verdict(self) -> str:
         """What is wrong, in one line."""
         if self.ok:
+            if self.float16_share == 0:
+                return "Nothing was found, but no product in this model runs in float16."
+            if (error := self.gradient_error or self.output_error or 0) > _IMPRECISE:
+                what = "gradients" if self.gradient_error else "outputs"
+                return (
+                    f"No layer fails, but rounding adds up: {what} are {error:.0%} from float32's."
+                )
             return "Healthy: this model fits float16 on this data."
         first = next((f for f in self.findings if f.kind != "near_limit"), self.findings[0])
         others = len(self.culprits) - 1
         place = f" in {first.layer}" if first.layer else ""
-        return f"{TITLES[first.kind]}{place}" + (
-            f", and trouble in {others} more layer{'s' * (others > 1)}." if others > 0 else "."
-        )
+        more = f"{others} more layer{'s' * (others > 1)}"
+        if self.at_risk:
+            what = TITLES[first.kind].lower() + place + f" and {more}" * (others > 0)
+            return f"At risk: float16 works on this data, but may not on other data ({what})."
+        return f"{TITLES[first.kind]}{place}" + f", and trouble in {more}" * (others > 0) + "."
 
     @property
     def fix(self) -> str:
         """What to do about it."""
         if self.ok:
-            return "Nothing to repair. Train with a loss scaler."
+            return "Nothing to repair." + " Train with a loss scaler." * (self.output_error is None)
         if self.float32_layers:
             count = len(self.float32_layers)
             return (
-                f"Keep {count} layer{'s' * (count > 1)} in float32, which was run and works: "
+                f"{'To be safe, keep' if self.at_risk else 'Keep'} {count} layer{'s' * (count > 1)} in float32, which was run and works: "
                 "model = halfstep.repair(model, report)"
             )
         for finding in self.findings:

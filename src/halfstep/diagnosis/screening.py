@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Iterator
 
 import numpy as np
 
+from halfstep.diagnosis import lines
 from halfstep.diagnosis.findings import Finding
 from halfstep.diagnosis.ranges import measure
 from halfstep.diagnosis.trace import Probe
@@ -41,7 +42,7 @@ def check_epsilons(probe: Probe, halves: Collection[str]) -> tuple[list[Finding]
     verdicts: dict[Hashable, bool] = {}
     for path, layer in probe.layers.items():
         tiny = layer.epsilon is not None and layer.epsilon <= _ROUNDS_TO_ZERO
-        if not (layer.is_leaf and path in halves and (tiny or layer.is_custom)):
+        if not (layer.is_leaf and path in halves and (tiny or layer.code is not None)):
             continue
         key = (layer.kind, layer.epsilon) if tiny else path
         if key not in verdicts:
@@ -49,7 +50,9 @@ def check_epsilons(probe: Probe, halves: Collection[str]) -> tuple[list[Finding]
         if verdicts[key]:
             name = f"Its epsilon, {layer.epsilon:g}," if tiny else "A small constant in it"
             detail = f"{name} is zero in float16, so it fails on an input of zeros."
-            found.append(Finding("epsilon", path, detail))
+            found.append(
+                Finding("epsilon", path, detail + lines.epsilon_hint(lines.of(layer.code)))
+            )
         elif tiny:
             harmless.append(path)
     return found, harmless

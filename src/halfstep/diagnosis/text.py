@@ -6,7 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from halfstep.diagnosis.findings import TITLES
+from halfstep.diagnosis.findings import RISKS, TITLES
 from halfstep.diagnosis.result import Result
 from halfstep.diagnosis.summary import figures, printable
 
@@ -24,13 +24,16 @@ def _rest(count: int) -> list[Text]:
 
 def renderable(report: Result) -> RenderableType:
     parts: list[RenderableType] = [
-        _text(report.verdict, "bold green" if report.ok else "bold red"),
+        _text(
+            report.verdict,
+            f"bold {'green' if report.ok else 'yellow' if report.at_risk else 'red'}",
+        ),
         _text(report.fix, "bold"),
     ]
     if report.findings:
         parts.append("")
     for finding in report.findings[:_MOST_ROWS]:
-        style = "yellow" if finding.kind == "near_limit" else "red"
+        style = "yellow" if finding.kind in RISKS else "red"
         parts.append(_text(TITLES[finding.kind], style) + _text(f"  {finding.layer or ''}"))
         parts.append(_text(f"  {finding.detail}", "dim"))
     parts += _rest(len(report.findings))

@@ -1,13 +1,15 @@
 """What a front end tells the diagnosis: the model's layers, and a record of one pass."""
 
 import abc
+import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeAlias
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from halfstep.diagnosis.ranges import Range, measure
+from halfstep.diagnosis.ranges import Range
 
 Batch: TypeAlias = Any
 """One batch, as the user's loss function takes it."""
@@ -27,7 +29,7 @@ class Layer:
     shapes: tuple[tuple[int, ...], ...]  # Of its own weights.
     casts_inputs: bool  # To float16, even when they arrive in float32.
     epsilon: float | None  # Its smallest setting with "eps" in the name.
-    is_custom: bool  # Not one of the framework's own.
+    code: object  # Its class or function, unless it is one of the framework's own.
 
 
 def smallest_epsilon(layer: object) -> float | None:
@@ -44,9 +46,9 @@ class Event:
     path: str
     entering: bool
     scope: "Event | None"  # The entry of the layer that made this call, or that now returns.
-    random: bool  # Whether random numbers were drawn since the event before.
+    random: bool  # Whether, since the event before, numbers were drawn that depend on the dtype.
     values: list[Range] = dataclasses.field(default_factory=list)
-    gradients: list[Range] = dataclasses.field(default_factory=list)
+    gradients: dict[int, Range] = dataclasses.field(default_factory=dict)  # By place in `values`.
 
     @property
     def peak(self) -> float:
@@ -60,42 +62,70 @@ class Event:
     def half(self) -> bool:
         return any(r.half for r in self.values)
 
-    def saw_value(self, array: np.ndarray) -> None:
-        self.values.append(measure(array))
+    @property
+    def whole(self) -> bool:
+        return any(r.whole for r in self.values)
 
-    def saw_gradient(self, array: np.ndarray) -> None:
-        self.gradients.append(measure(array, masks=False))
+
+class Raised(NamedTuple):
+    """An exception that ended a pass."""
+
+    message: str
+    line: str | None  # The user's own that led to it.
+    source: str = ""
 
 
 class Trace:
-    """One forward and backward pass. Gradients are as they were computed, so times `scale`."""
+    """One forward pass and, in training, one backward. Gradients are times `scale`."""
 
-    def __init__(self, scale: float, on_event: Callable[[], None] = lambda: None) -> None:
-        self.scale, self._on_event = scale, on_event
-        self.loss = float("nan")
+    def __init__(
+        self, scale: float, training: bool = True, on_event: Callable[[], None] = lambda: None
+    ) -> None:
+        self.scale, self.training, self._on_event = scale, training, on_event
         self.events: list[Event] = []
-        self.weight_gradients: list[tuple[str, Range]] = []  # With the path of the owning layer.
+        self.loss: float | None = None
+        self.outputs: list[Range] = []  # Of a model that has no loss.
+        self.weight_gradients: dict[tuple[str, str], Range] = {}  # By layer and name.
+        self.multiply_adds = collections.Counter[tuple[str, bool]]()  # By layer, and if in float16.
+        self.raised: Raised | None = None
+        self.narrow_at: str | None = None  # Where a float32 pass could not be kept to float32.
+        self.drew = False  # For `Event.random`.
         self._open: list[Event] = []
 
-    def enter(self, path: str, random: bool = False) -> Event:
-        event = self._add(Event(path, True, self._open[-1] if self._open else None, random))
-        self._open.append(event)
-        return event
+    @property
+    def scope(self) -> Event | None:
+        """The entry of the layer that is running, or that raised."""
+        return self._open[-1] if self._open else None
 
-    def leave(self, path: str, random: bool = False) -> Event:
-        return self._add(Event(path, False, self._open.pop(), random))
+    @property
+    def path(self) -> str:
+        return self._open[-1].path if self._open else LOSS
+
+    def enter(self, path: str) -> Event:
+        self._open.append(self._add(Event(path, True, self.scope, self.drew)))
+        return self._open[-1]
+
+    def leave(self, path: str) -> Event:
+        while (entry := self._open.pop()).path != path:  # A layer may catch another's exception.
+            pass
+        return self._add(Event(path, False, entry, self.drew))
 
     def _add(self, event: Event) -> Event:
         self.events.append(event)
+        self.drew = False
         self._on_event()
         return event
 
-    def saw_weight_gradient(self, path: str, array: np.ndarray) -> None:
-        self.weight_gradients.append((path, measure(array, masks=False)))
+    def count_product(self, multiply_adds: int, half: bool) -> None:
+        self.multiply_adds[self.path, half] += multiply_adds
+
+    @property
+    def result_broken(self) -> bool:
+        return any(r.broken for r in self.outputs) or not math.isfinite(self.loss or 0.0)
 
     @property
     def gradients_broken(self) -> bool:
-        return any(r.broken for _, r in self.weight_gradients)
+        return any(r.broken for r in self.weight_gradients.values())
 
     def matched(self, other: "Trace") -> list[tuple[Event, Event]]:
         """Each event with its counterpart: the same call of the same layer in `other`."""
@@ -115,9 +145,25 @@ class Probe(abc.ABC):
     pins_inherit: bool
     """Whether keeping a layer in float32 keeps the layers inside it so too."""
 
-    @abc.abstractmethod
-    def build(self, batch: Batch) -> None:
-        """Fill in `layers`, creating any that do not exist yet. This is called first."""
+    has_loss = True
+    """If not, outputs are compared, in evaluation mode."""
+
+    has_modes = True
+    """Whether it can be run in evaluation mode as well as in training mode."""
+
+    loss_code: object = None
+    """The user's loss function."""
+
+    def held_objects(self) -> Iterable[object]:
+        """The layers' attributes, among which there may be random generators."""
+        return ()
+
+    def bookmark_randomness(self) -> Callable[[], None]:
+        """Return a function that rewinds the framework's global generators to where they are."""
+        return lambda: None
+
+    def build(self, batch: Batch) -> None:  # noqa: B027
+        """Fill in `layers`, if that takes a batch. This is called first."""
 
     @abc.abstractmethod
     def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:

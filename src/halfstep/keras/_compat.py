@@ -5,6 +5,7 @@ Each is here because Keras offers no public way. tests/on_keras/test_compat.py f
 
 import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -36,6 +37,25 @@ _NOISES = [Patch(private_backend.random, x) for x in ("normal", "truncated_norma
 _DROPOUT = Patch(private_backend.random, "dropout")
 
 
+_OPS = getattr(private_backend, "ops", private_backend)  # They moved in Keras 3.16.
+_CASTS = [Patch(_OPS, "cast"), Patch(_OPS.core, "cast")]
+
+PRODUCTS = {
+    **{name: Patch(_OPS.numpy, name) for name in ("matmul", "dot", "einsum")},
+    **{
+        name: Patch(_OPS.nn, name)
+        for name in (
+            "conv",
+            "conv_transpose",
+            "depthwise_conv",
+            "separable_conv",
+            "dot_product_attention",
+        )
+    },
+}
+"""The operations whose multiply-adds the diagnosis counts. Layers do not say what they compute."""
+
+
 def all_layers(model: Layer) -> list[Layer]:
     """The model and every layer in it, each once."""
     return model._flatten_layers()
@@ -52,10 +72,6 @@ def layer_state(model: Model) -> list[Variable]:
 
 def own_weights(layer: Layer) -> list[Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
-
-
-def draws_random_numbers(layer: Layer) -> bool:
-    return bool(layer._seed_generators)
 
 
 def recompute_normalization(layer: Layer) -> None:
@@ -85,6 +101,44 @@ def random_in_float32() -> Iterator[None]:
         for patch in _NOISES:
             undo.enter_context(patch.through(noise))
         yield
+
+
+@contextlib.contextmanager
+def casts_to_float32() -> Iterator[None]:
+    """Have a cast to half precision give float32: a layer may name the dtype, whatever its policy."""
+
+    def cast(original: Method, x: Tensor, dtype: object) -> Tensor:
+        half = keras.backend.standardize_dtype(dtype) in ("float16", "bfloat16")
+        return original(x, "float32" if half else dtype)
+
+    with _CASTS[0].through(cast), _CASTS[1].through(cast):
+        yield
+
+
+def policy(name: str, variable_dtype: str) -> keras.DTypePolicy:
+    """The named policy, for weights that are stored in another dtype. Keras names no such pair."""
+    chosen = keras.DTypePolicy(name)
+    chosen._variable_dtype = variable_dtype
+    return chosen
+
+
+def input_layers(graph: Layer) -> list[keras.layers.InputLayer]:
+    """A graph converts its inputs to their dtypes. `Sequential` takes that from its first layer."""
+    return [x for x in sublayers(graph) if isinstance(x, keras.layers.InputLayer)]
+
+
+def set_input_dtype(layer: keras.layers.InputLayer, dtype: str) -> None:
+    layer._dtype = layer.output._dtype = dtype
+
+
+def save_with(model: Model, optimizer: keras.Optimizer) -> None:
+    """A file names the optimizer that `compile` was given, and not the one that the model has."""
+    model._compile_config.config["optimizer"] = optimizer
+
+
+def is_called_to_serialize() -> bool:
+    """Whether Keras's serializer called our caller. It has no method of its own to call."""
+    return sys._getframe(2).f_globals["__name__"].startswith("keras.src.saving.")
 
 
 def widened_attention(attention: Callable[..., Tensor], *args: Tensor, **kwargs: object) -> Tensor:

@@ -1,5 +1,9 @@
 """Applies a plan to a Keras model, so that it also survives saving."""
 
+import collections
+import contextlib
+from collections.abc import Collection
+
 import keras
 
 from halfstep.diagnosis.plan import Plan
@@ -11,20 +15,19 @@ from halfstep.keras._repaired import remember_precision
 def apply(model: keras.Model, plan: Plan) -> None:
     if not model.built:
         raise ValueError("The model is not built, so its layers may not exist yet. Build it first.")
-    float32 = plan.located_in(_layers.structure(model)).layers
+    float32 = _located(plan, model).layers
     before = {path: _policies.get_precision(layer) for path, _, layer in _layers.walk(model)}
     was_float32 = not _policies.uses_float16(model)
     _policies.use_float16(model, float32)
     if was_float32:
-        _scale_loss(model)
+        _policies.scale_loss_as_compile_would(model)
     covered: set[str | None] = set()
     for path, parent, layer in _layers.walk(model):
-        described = _layers.is_leaf(layer) or (
-            _layers.is_graph(layer) and not (path == ROOT and ROOT in float32)
-        )
         if parent in covered:
             covered.add(path)
-        elif not described and _policies.get_precision(layer) != before[path]:
+        elif _policies.get_precision(layer) != before[path] and not _is_described(
+            layer, path, float32
+        ):
             remember_precision(layer)
             covered.add(path)
     for layer in _compat.all_layers(model):
@@ -32,12 +35,32 @@ def apply(model: keras.Model, plan: Plan) -> None:
             layer.train_function = layer.test_function = layer.predict_function = None
 
 
-def _scale_loss(model: keras.Model) -> None:
-    """Wrap the optimizer as `compile` would have, had the model been float16 then."""
-    optimizer = model.optimizer if model.compiled else None
-    if optimizer is not None and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        model.optimizer = keras.optimizers.LossScaleOptimizer(
-            optimizer, name="loss_scale_optimizer"
-        )
-        if optimizer.built:
-            model.optimizer.build(_compat.trained_variables(optimizer))
+def carried_plan(model: keras.Model) -> Plan | None:
+    """A repaired model loads repaired, so there is nothing left to apply."""
+    precisions = {layer.compute_dtype for _, _, layer in _layers.walk(model)}
+    return Plan() if {"float16", "float32"} <= precisions else None
+
+
+def _located(plan: Plan, model: keras.Model) -> Plan:
+    """A layer can also go by its name alone, if no other has it."""
+    structure, paths = _layers.structure(model), collections.defaultdict(list)
+    for path, _, layer in _layers.walk(model):
+        paths[layer.name].append(path)
+    if plan.structure:
+        return plan.located_in(structure)
+    named = (paths[n][0] if len(paths[n]) == 1 else n for n in plan.layers)
+    chosen = {*Plan(tuple(named)).located_in(structure).layers}
+    for path, parent, _ in _layers.walk(model):  # Whoever names a block means all of it.
+        chosen |= {path} if parent in chosen else set()
+    return Plan(tuple(chosen), structure)
+
+
+def _is_described(layer: keras.Layer, path: str, float32: Collection[str]) -> bool:
+    """Whether its config holds its dtypes, or the configs of the layers in it."""
+    if _layers.is_graph(layer) and not _layers.is_custom(layer):
+        return not (path == ROOT and ROOT in float32)
+    if not _layers.is_leaf(layer):
+        return False
+    with contextlib.suppress(NotImplementedError):  # Such a layer cannot be saved at all.
+        return not _layers.is_custom(layer) or "dtype" in layer.get_config()
+    return True

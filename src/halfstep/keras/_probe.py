@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ from keras import ops, tree
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import Batch, Event, Layer, Probe, Trace, smallest_epsilon
-from halfstep.keras import _compat, _layers, _policies
+from halfstep.keras import _compat, _layers, _policies, _products
 from halfstep.keras._backends import autodiff, gradients, state
 from halfstep.keras._backends.base import Function
 
@@ -26,49 +27,52 @@ def _numpy(x: Tensor) -> np.ndarray:
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-def _is_random(layer: keras.Layer) -> bool:
-    parts = _compat.all_layers(layer) if _layers.is_leaf(layer) else [layer]
-    return any(map(_compat.draws_random_numbers, parts))
-
-
 class ModelProbe(Probe):
     pins_inherit = False
 
     def __init__(self, model: keras.Model, loss_fn: object) -> None:
-        if not isinstance(model, keras.Model):
+        if not isinstance(model, keras.Layer):
             raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
-        if loss_fn is None and not model.compiled:
-            raise ValueError("The model has no loss. Compile it, or pass one as `loss_fn`.")
-        self._model, self._loss = model, self._loss_of(model, loss_fn)
+        self._model, self.loss_code = model, loss_fn or getattr(model, "loss", None)
+        self.has_loss = loss_fn is not None or getattr(model, "compiled", False)
+        names = {*inspect.signature(loss_fn).parameters} if inspect.isfunction(loss_fn) else set()
+        self._own_loss: Any = loss_fn if {"model", "batch"} & names else None
+        self._chosen = _compat.loss_object(loss_fn) if loss_fn and not self._own_loss else None
         self._latest_input: dict[str, tuple[int, ...]] = {}
 
-    @staticmethod
-    def _loss_of(model: keras.Model, loss_fn: object) -> Callable[[Batch], Tensor]:
-        if inspect.isfunction(loss_fn) and {"model", "batch"} & {
-            *inspect.signature(loss_fn).parameters
-        }:
-            return lambda batch: loss_fn(model, batch)
-        chosen = _compat.loss_object(loss_fn) if loss_fn else None
-
-        def loss(batch: Batch) -> Tensor:
-            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
-            y_pred = model(x, training=True)
-            if chosen is None:
-                return _compat.compute_loss(model, x, y, y_pred, weight, training=True)
-            return sum(map(ops.sum, model.losses), chosen(y, y_pred, weight))
-
-        return loss
+    def _loss(self, batch: Batch, training: bool) -> Tensor:
+        model = self._model
+        if self._own_loss:
+            return self._own_loss(model, batch)
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+        y_pred = model(x, training=training)
+        if self._chosen is None:
+            return _compat.compute_loss(model, x, y, y_pred, weight, training)
+        return sum(map(ops.sum, model.losses), self._chosen(y, y_pred, weight))
 
     def build(self, batch: Batch) -> None:
-        model = self._model
+        model, is_pair = self._model, isinstance(batch, tuple) and len(batch) > 1
+        takes_one = _layers.is_graph(model) and len(getattr(model, "inputs", [None])) == 1
+        if not self.has_loss and is_pair and takes_one:
+            raise ValueError(
+                "The model has no loss. Compile it, or pass one as `loss_fn`. To compare its "
+                "outputs, pass its inputs alone."
+            )
+        self.has_modes = self._own_loss is None
         if not all(layer.built for layer in _compat.all_layers(model)):
-            x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+            x = keras.utils.unpack_x_y_sample_weight(batch)[0] if self.has_loss else batch
             model(
                 tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype), self._tensors(x))
             )
         self._by_path = {path: layer for path, _, layer in _layers.walk(model)}
         with self._precision(()):
             self.layers = {p: self._describe(p, parent, x) for p, parent, x in _layers.walk(model)}
+
+    def held_objects(self) -> Iterable[object]:
+        return [value for x in _compat.all_layers(self._model) for value in vars(x).values()]
+
+    def bookmark_randomness(self) -> Callable[[], None]:
+        return state.bookmark_randomness([])
 
     @staticmethod
     def _tensors(batch: Batch) -> Tensor:
@@ -93,15 +97,20 @@ class ModelProbe(Probe):
             is_leaf=_layers.is_leaf(layer),
             is_list=_layers.is_graph(layer),
             shapes=tuple(tuple(w.shape) for w in self._own(layer)),
-            casts_inputs=casts and layer.compute_dtype == "float16",
+            casts_inputs=(casts and layer.compute_dtype == "float16")
+            or any(x.dtype == "float16" for x in _compat.input_layers(layer)),
             epsilon=smallest_epsilon(layer),
-            is_custom=_layers.is_custom(layer) or isinstance(layer, keras.layers.Lambda),
+            code=layer.function
+            if isinstance(layer, keras.layers.Lambda)
+            else type(layer)
+            if _layers.is_custom(layer)
+            else None,
         )
 
     def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:
         for path, layer in self._by_path.items():
             for weight in filter(_is_float, self._own(layer)):
-                yield path, weight.name, weight.trainable, _numpy(weight)
+                yield path, weight.name, weight.trainable and self.has_loss, _numpy(weight)
 
     def inputs(self, batch: Batch) -> list[np.ndarray]:
         return [_numpy(x) for x in tree.flatten(batch) if _is_float(x)]
@@ -113,9 +122,9 @@ class ModelProbe(Probe):
         with contextlib.ExitStack() as undo:
             undo.enter_context(_policies.precision_kept(model))
             undo.callback(state.restore, buffers, state.copy(buffers))
-            undo.callback(state.bookmark_randomness([]))
             if float32 is None:
                 _policies.use_float32(model)
+                undo.enter_context(_compat.casts_to_float32())
             else:
                 _policies.use_float16(model, float32)
             yield
@@ -125,17 +134,29 @@ class ModelProbe(Probe):
             trace.loss = float(_numpy(value))
 
         def scaled_loss() -> Tensor:
-            loss = ops.cast(ops.sum(self._loss(batch)), "float32")
+            if not self.has_loss:
+                outputs = tree.flatten(self._model(batch, training=False))
+                trace.outputs = [measure(_numpy(x)) for x in outputs if _is_float(x)]
+                return ops.zeros(())
+            loss = ops.cast(ops.sum(self._loss(batch, trace.training)), "float32")
             return autodiff.tap(loss, note_loss, lambda _: None) * trace.scale
 
         batch = self._tensors(batch)
         owners = {id(w): path for path, layer in self._by_path.items() for w in self._own(layer)}
-        variables = self._model.trainable_variables
-        with self._precision(float32), self._watching(trace), _compat.random_in_float32():
+        variables = self._model.trainable_variables if trace.training else []
+        with (
+            self._precision(float32),
+            self._watching(trace),
+            _compat.random_in_float32(),
+            _products.counted(trace),
+        ):
             grads = autodiff.gradients(scaled_loss, variables)
-        for variable, grad in zip(variables, grads, strict=True):
+        for index, (variable, grad) in enumerate(zip(variables, grads, strict=True)):
             if grad is not None:
-                trace.saw_weight_gradient(owners[id(variable)], _numpy(gradients.dense(grad)))
+                value = measure(_numpy(gradients.dense(grad)), masks=False)
+                trace.weight_gradients[owners[id(variable)], str(index)] = value
+        if float32 is None:
+            trace.narrow_at = next((e.scope.path for e in trace.events if e.half and e.scope), None)
 
     def _watching(self, trace: Trace) -> contextlib.AbstractContextManager[None]:
         """Tap the layers' calls."""
@@ -145,9 +166,10 @@ class ModelProbe(Probe):
             def tap(x: Tensor) -> Tensor:
                 if not (ops.is_tensor(x) and _is_float(x)):
                     return x
+                index = len(event.values)
                 listeners = (
-                    lambda v: event.saw_value(_numpy(v)),
-                    lambda g: event.saw_gradient(_numpy(g)),
+                    lambda v: event.values.append(measure(_numpy(v))),
+                    lambda g: event.gradients.update({index: measure(_numpy(g), masks=False)}),
                 )
                 return _compat.copy_mask(x, autodiff.tap(x, *listeners))
 
@@ -159,11 +181,11 @@ class ModelProbe(Probe):
             floats = [x for x in (*args, *tree.flatten(kwargs)) if _is_float(x)]
             if len(args) == len(floats) == 1 and floats[0] is args[0]:
                 self._latest_input[path] = tuple(args[0].shape)
-            entry = trace.enter(path)
-            args, kwargs = tapped(entry, (args, kwargs))
-            entry.random = entry.scope is not None and _is_random(self._by_path[entry.scope.path])
-            outputs = call(layer, *args, **kwargs)
-            return tapped(trace.leave(path, _is_random(layer)), outputs)
+            args, kwargs = tapped(trace.enter(path), (args, kwargs))
+            loops = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
+            with autodiff.unrolled() if loops else contextlib.nullcontext():
+                outputs = call(layer, *args, **kwargs)
+            return tapped(trace.leave(path), outputs)
 
         return _compat.LAYER_CALL.through(watched)
 

@@ -43,7 +43,7 @@ class Carried:
             )
             tables = [buffers] if buffers else []
             # PyTorch's own modules keep their state in buffers, and their machinery in attributes.
-            if not _compat.is_pytorchs_own(type(module)):
+            if not _compat.is_pytorchs_own(module):
                 tables = [buffers, attributes := vars(module)]
                 tensors += (attributes[name] for name in attributes.keys() - _EVERY_MODULES)
             if tables:

@@ -3,11 +3,12 @@
 The batched kernels, whose names are private too, are in `halfstep._arrays.torch`.
 """
 
+import contextlib
 import functools
 import gc
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-from halfstep._patching import Shared
-from halfstep.torch._batches import map_arrays
+from halfstep._patching import Patch, Shared
 
 T = TypeVar("T")
 
@@ -26,6 +27,15 @@ COMPILED_MODULE = "_orig_mod"
 
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
+
+AUTOCAST_SWITCH, AUTOCAST_DTYPE = (Patch(torch, f"set_autocast_{x}") for x in ("enabled", "dtype"))
+"""A model may enter autocast itself, as Accelerate makes it. Nothing else overrules that."""
+
+ACCELERATOR = torch._C._get_accelerator().type.replace("cpu", "cuda")
+"""The type of device that this build has besides the CPU. Asking so starts no driver."""
+
+CONVERT, REPLICATE, SCRIPT = "_apply", "_replicate_for_data_parallel", "__prepare_scriptable__"
+"""The methods behind `.half()`, `DataParallel` and `torch.jit.script`, none of which has a hook."""
 
 
 def takes_scale(optimizer: Optimizer) -> bool:
@@ -43,11 +53,17 @@ def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._buffers, module._parameters
 
 
-def is_pytorchs_own(cls: type) -> bool:
+def children(module: nn.Module) -> dict[str, Any]:
+    return dict(module._modules.items())
+
+
+def users_class(module: nn.Module) -> type:
     """FSDP2 gives a user's module a subclass of its own, which lists the original second."""
-    return (cls.__bases__[-1] if issubclass(cls, FSDPModule) else cls).__module__.startswith(
-        "torch."
-    )
+    return type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
+
+
+def is_pytorchs_own(module: nn.Module) -> bool:
+    return users_class(module).__module__.startswith("torch.")
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
@@ -87,33 +103,42 @@ def after_join(model: DistributedDataParallel, listener: Callable[[Any, int], No
     hook.listeners.append(weakref.WeakMethod(listener))
 
 
-def do_nothing(module: nn.Module, args: object) -> None:
-    pass
+@contextlib.contextmanager
+def unsynced(model: nn.Module) -> Iterator[None]:
+    """Keep DDP from every collective, and leave it as it was: `no_sync` spares only the gradients."""
+    with contextlib.ExitStack() as undo:
+        for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
+            if own := vars(ddp).get("forward"):
+                undo.callback(vars(ddp).update, forward=own)
+            vars(ddp)["forward"] = ddp.module
+            undo.callback(vars(ddp).pop, "forward")
+        yield
 
 
-class Float32Forward:
-    """Stands in for one module's `forward`. A class, so that it is copied and pickled with it.
+def apply_to_tensors(
+    module: nn.Module, function: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
+) -> nn.Module:
+    """What the module's class does in `.to`, `.half` and `.cuda`."""
+    return type(module)._apply(module, function, *args, **kwargs)
 
-    Hooks will not do: a caller may call `forward` itself, and a wrapping module renames weights.
-    """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.replaced: Callable[..., object] | None = vars(module).get("forward")
-        # A transformer layer's fused inference path calls no submodule, unless one has a hook.
-        self.hook = module.register_forward_pre_hook(do_nothing)
+def replicate(module: nn.Module) -> nn.Module:
+    """The shallow copy that `DataParallel` makes, attributes and all."""
+    return type(module)._replicate_for_data_parallel(module)
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        devices = []
 
-        def widen(x: object) -> object:
-            if not isinstance(x, Tensor):
-                return x
-            devices.append(x.device.type)
-            return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+def leave_fused_path(module: nn.Module) -> None:
+    """In inference, PyTorch's encoder runs as one kernel, and calls none of its submodules."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
 
-        args, kwargs = map_arrays(widen, (args, kwargs))
-        with torch.autocast(devices[0] if devices else "cpu", enabled=False):
-            if self.replaced is not None:
-                return self.replaced(*args, **kwargs)
-            return type(self.module).forward(self.module, *args, **kwargs)
+
+def is_in_backward() -> bool:
+    """Whether gradients are being computed, as opposed to a checkpointed part being run again."""
+    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+
+
+def writes_in_place(operation: "torch._ops.OpOverload") -> bool:
+    return operation._schema.is_mutable

@@ -1,7 +1,7 @@
 """The step program's engine in PyTorch, where gradients add up in `.grad`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -121,6 +121,20 @@ class TorchEngine(Engine):
         finally:
             arrays.restore_(moved, saved)
             torch.clear_autocast_cache()
+
+
+def loss_and_logs(result: object) -> tuple[Tensor, Logs]:
+    """What `loss_fn` returned: the loss, that with logs, or a model's output that holds it."""
+    loss, logs = (*result, {})[:2] if isinstance(result, tuple) else (result, {})
+    if not isinstance(loss, Tensor):
+        loss = loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
+        raise ValueError(
+            "`loss_fn` must return a scalar tensor, or an output that holds one as `loss`. "
+            f"Received: {found}"
+        )
+    return loss, logs
 
 
 def graph_of(loss: Tensor) -> Iterator[Node]:

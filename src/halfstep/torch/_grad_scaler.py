@@ -207,7 +207,8 @@ class GradScaler(torch.amp.GradScaler):
             scaler.store(advance(scaler.xp, self.rule, state, machine.observation_from_sum(total)))
         if new_scale is not None:
             scaler.replace(scaler.host_state()._replace(scale=new_scale, calm=calm))
-        scaler.poll(self._optimizers.explain)
+        if totals:
+            scaler.poll(self._optimizers.explain)
 
     def _checked(self, new_scale: float | Tensor) -> float:
         scale, rule = float(new_scale), self.rule

@@ -1,43 +1,136 @@
-"""Applies a plan to a PyTorch module: keeps some of its parts in float32 under autocast."""
+"""Applies a plan to a PyTorch module: keeps some of its parts in float32."""
 
-from torch import nn
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+from torch import Tensor, nn
 
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import ROOT
-from halfstep.torch._compat import COMPILED_MODULE, Float32Forward
+from halfstep.torch import _compat, _layers, _repair
+from halfstep.torch._repair import HALVES, AutocastForward
 
-
-def modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Every module by its path, which is the same with or without `torch.compile` or DDP."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model = model.module
-    return {
-        ".".join(part for part in name.split(".") if part != COMPILED_MODULE) or ROOT: module
-        for name, module in model.named_modules()
-    }
-
-
-def is_pinned(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("forward"), Float32Forward)
-
-
-def pin(module: nn.Module) -> bool:
-    """Keep the module, with all that it calls, in float32. Return whether it was not already."""
-    if is_pinned(module):
-        return False
-    module.forward = Float32Forward(module)
-    return True
-
-
-def unpin(module: nn.Module) -> None:
-    forward = vars(module).pop("forward")
-    forward.hook.remove()
-    if forward.replaced is not None:
-        module.forward = forward.replaced
+_IN_CONFIG = "halfstep_plan"
+_FUSED_PATH = ("activation_relu_or_gelu", "use_nested_tensor")
 
 
 def apply(model: nn.Module, plan: Plan) -> None:
-    by_path = modules(model)
-    structure = tuple((path, type(module).__name__) for path, module in by_path.items())
-    for path in plan.located_in(structure).layers:
-        pin(by_path[path])
+    everything, structure = _layers.all_modules(model), _layers.structure(model)
+    # The parts of an adapter can be named too.
+    parts = tuple(
+        (path, type(everything[path]).__name__)
+        for path in plan.layers
+        if path in everything.keys() - dict(structure).keys()
+    )
+    _pin(model, [everything[path] for path in plan.located_in(structure + parts).layers])
+    if (pretrained := _with_config(model)) is not None and (own := current_plan(pretrained)).layers:
+        needed = tuple(entry for entry in own.structure if entry[0] in (ROOT, *own.layers))
+        setattr(pretrained.config, _IN_CONFIG, Plan(own.layers, needed).to_dict())
+
+
+def current_plan(model: nn.Module) -> Plan:
+    pinned = [path for path, module in _layers.modules(model).items() if _repair.is_pinned(module)]
+    outermost = (p for p in pinned if p == ROOT or (p.rpartition(".")[0] or ROOT) not in pinned)
+    return Plan(tuple(outermost), _layers.structure(model))
+
+
+def carried_plan(model: nn.Module) -> Plan | None:
+    """The plan that `save_pretrained` kept, or else the one that is applied already."""
+    stored = getattr(getattr(_with_config(model), "config", None), _IN_CONFIG, None)
+    plan = Plan.from_dict(stored) if stored else current_plan(model)
+    return plan if plan.layers else None
+
+
+def _with_config(model: nn.Module) -> nn.Module | None:
+    """The outermost Transformers model."""
+    return next(
+        (m for m in model.modules() if hasattr(vars(m).get("config"), "to_json_string")), None
+    )
+
+
+def _pin(model: nn.Module, chosen: list[nn.Module]) -> None:
+    for module in chosen:
+        _repair.pin(module)
+    root = _layers.all_modules(model)[ROOT]
+    if chosen and not _repair.is_pinned(root):
+        vars(root)[_compat.CONVERT] = functools.partial(_convert_and_blend, root)
+        _blend(root)
+
+
+def _convert_and_blend(
+    root: nn.Module, convert: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
+) -> nn.Module:
+    _compat.apply_to_tensors(root, convert, *args, **kwargs)
+    _blend(root)
+    return root
+
+
+def _blend(module: nn.Module) -> Tensor | None:
+    """Let the parts with half-precision weights take float32 too. Return one of those weights."""
+    if _repair.is_pinned(module) or isinstance(module, torch.jit.ScriptModule):
+        return None
+    if any(map(_repair.is_pinned, module.modules())):
+        _compat.leave_fused_path(module)
+    is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    if _compat.is_pytorchs_own(module) and not (is_lookup or _layers.has_products(module)):
+        _repair.widen_storage(module)  # Autocast leaves the weights of norms as they are.
+    weights = [*module.parameters(recurse=False), *map(_blend, module.children())]
+    half = next((w for w in weights if w is not None and w.dtype in HALVES), None)
+    if half is None or half.is_meta:
+        _repair.set_forward(module, None)
+    else:
+        _repair.set_forward(module, lambda m: AutocastForward(m, half.device.type, half.dtype))
+    return half
+
+
+@contextlib.contextmanager
+def tried(model: nn.Module, chosen: Collection[nn.Module], halved: bool) -> Iterator[None]:
+    """The model as `repair` would leave it and, if `halved`, after `.half()`. All is undone."""
+    with _restored(model, lambda weight: halved or (bool(chosen) and _repair.can_widen(weight))):
+        _pin(model, [*chosen])
+        if halved:
+            model.half()
+        yield
+
+
+@contextlib.contextmanager
+def as_reference(model: nn.Module) -> Iterator[None]:
+    """Widen biases and recurrent layers, whose dtype is checked before any operation is run."""
+    recurrent = {
+        id(w) for m in model.modules() if isinstance(m, nn.RNNBase) for w in m.parameters()
+    }
+
+    def is_checked(weight: Tensor) -> bool:
+        return weight.dtype in HALVES and (weight.ndim < 2 or id(weight) in recurrent)
+
+    with _restored(model, is_checked) as stand_ins:
+        for weight in stand_ins:
+            weight.data = weight.data.float()
+        yield
+
+
+@contextlib.contextmanager
+def _restored(
+    model: nn.Module, may_change: Callable[[Tensor], bool]
+) -> Iterator[Collection[Tensor]]:
+    """Put back the overrides and tensors. Weights that may be converted get stand-ins meanwhile."""
+    weights = (w for w in model.parameters() if type(w) is nn.Parameter and may_change(w))
+    stand_ins = {id(w): nn.Parameter(w.data, w.requires_grad) for w in weights}
+    names, saved = (*_repair.OVERRIDES, *_FUSED_PATH), []
+    for module in model.modules():
+        tables = () if isinstance(module, torch.jit.ScriptModule) else _compat.tables(module)
+        own = {name: vars(module)[name] for name in names if name in vars(module)}
+        saved.append((vars(module), own, [(table, dict(table)) for table in tables]))
+        for table in tables:
+            table |= {name: stand_ins[id(w)] for name, w in table.items() if id(w) in stand_ins}
+    try:
+        yield stand_ins.values()
+    finally:
+        for attributes, own, copies in saved:
+            for name in names:
+                attributes.pop(name, None)
+            attributes |= own
+            for table, copy in copies:
+                table |= copy

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import Group
-from halfstep.core import checks, formats, machine, settings
+from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import FLOAT_FIELDS, HOST, Namespace, Observation, Scalar, State
 from halfstep.core.status import Explain, Status, Watch
@@ -62,6 +62,8 @@ class Scaler:
 
     `scale` is always a tensor, on the device, and is updated in place.
     """
+
+    _had_gradients = False
 
     def __init__(self, rule: Rule, group: Group = None) -> None:
         self.rule, self.group = rule, group
@@ -122,6 +124,7 @@ class Scaler:
     ) -> Tensor:
         """The total for `machine.observation_from_sum`. One collective, and no wait."""
         assert self.scale is not None
+        self._had_gradients |= bool(grads)
         ranks = arrays.world_size(group := self.ranks)
         share = arrays.squares(grads, self.scale.device, ranks)
         if group is arrays.ALONE:  # The ranks' gradients are the same, but their losses are not.
@@ -191,6 +194,9 @@ class Scaler:
 
     def poll(self, explain: Explain) -> None:
         """Count a step, and if it is time to look, warn of trouble or raise `StallError`."""
+        if not self._had_gradients and arrays.world_size(self.group) == 1:
+            self._had_gradients = True
+            alarms.warn_of_no_gradients(self._watch.advice)
         self._watch.after(1, self.rule, self.host_state, explain)
 
     def state_dict(self) -> dict[str, Any]:

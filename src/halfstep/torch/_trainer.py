@@ -19,7 +19,7 @@ from halfstep.core.status import Status, explain_with_weights
 from halfstep.step import interrupts, program
 from halfstep.step.engine import Batch, Logs
 from halfstep.torch import _batches, _scaler
-from halfstep.torch._engine import Part, TorchEngine, backward_zeros
+from halfstep.torch._engine import Part, TorchEngine, backward_zeros, loss_and_logs
 
 
 class Trainer:
@@ -123,10 +123,7 @@ class Trainer:
         device = self._device
         with torch.autocast(device.type, self._dtype, self._dtype != torch.float32):
             result = self._loss_fn(self.model, part.data)
-        loss, extra = result if isinstance(result, tuple) else (result, {})
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
-            raise ValueError(f"`loss_fn` must return a scalar tensor. Received: {found}")
+        loss, extra = loss_and_logs(result)
         if not part.share:
             backward_zeros(loss)
             logs = {**extra, "loss": arrays.widen(loss).reshape(())}

@@ -171,6 +171,10 @@ class Autodiff(abc.ABC):
     def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
         """The gradients of `loss()`, which is run without assigning to any variable."""
 
+    def unrolled(self) -> contextlib.AbstractContextManager[object]:
+        """A block in which loops run step by step, so that their operations can be counted."""
+        return contextlib.nullcontext()
+
     @abc.abstractmethod
     def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
         """The tensor, reporting its value now and its gradient later, unless they are symbolic."""

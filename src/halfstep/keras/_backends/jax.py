@@ -82,6 +82,8 @@ class ModelState(base.ModelState):
 
 
 class Autodiff(base.Autodiff):
+    unrolled = staticmethod(jax.disable_jit)
+
     def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
         def pure(values: list[jax.Array]) -> jax.Array:
             with base.scope_of(variables, values):

@@ -132,7 +132,11 @@ class Autodiff(base.Autodiff):
         tensors = _tensors(variables)
         with base.scope_of(variables, tensors), torch.enable_grad():
             value = loss()
-        return list(torch.autograd.grad(value, tensors, allow_unused=True)) if tensors else []
+        return (
+            list(torch.autograd.grad(value, tensors, allow_unused=True))
+            if tensors and value.requires_grad
+            else [None] * len(tensors)
+        )
 
     def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
         on_value(tensor)

@@ -1,0 +1,70 @@
+"""Diagnoses and repairs each model of the zoo, and checks that against float32 on unseen batches."""
+
+import argparse
+import collections
+import importlib
+import os
+import time
+from collections.abc import Iterator
+
+import halfstep
+from benchmarks.zoo.truth import BROKEN, REPAIRED, SEEN, Entry
+
+GROUPS = ("on_torch", "on_keras", "pretrained")
+
+
+def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
+    """The cells of the entry's row."""
+    wanted, model = entry.wanted(), entry.build()
+    error = entry.error(model, wanted)
+    start = time.perf_counter()
+    report = halfstep.diagnose(model, iter(map(entry.batch, SEEN)), entry.loss_fn)
+    seconds = time.perf_counter() - start
+    says_healthy = report.verdict.startswith("Healthy")
+    failing = (finding.kind for finding in report.findings if finding.kind != "near_limit")
+    kind = (
+        "at risk" if report.at_risk else "imprecise" if report.ok else next(failing, "near_limit")
+    )
+    after = entry.error(halfstep.repair(model, report), wanted) if report.float32_layers else error
+    broken = error > BROKEN
+    totals.update(
+        {
+            "models": 1,
+            "broken": broken,
+            "repaired to within 2%": broken and after < REPAIRED,
+            'false "Healthy"': broken and says_healthy,
+            'false "not a float16 problem"': kind == "float32_fails",
+            "false alarms": error < REPAIRED and not (report.ok or report.at_risk),
+        }
+    )
+    yield from (entry.name, _percent(error), "healthy" if says_healthy else kind)
+    yield from (
+        (str(len(report.float32_layers)), _percent(after)) if report.float32_layers else ("", "")
+    )
+    yield "" if report.float16_share is None else f"{report.float16_share:.0%}"
+    yield f"{seconds:.1f}"
+
+
+def _percent(error: float) -> str:
+    return f"{error:.1%}" if error < 10 else "fails"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--only", default="", help="a part of the models' names")
+    args, totals = parser.parse_args(), collections.Counter[str]()
+    os.environ.setdefault("KERAS_BACKEND", "torch")
+    print(
+        "| Model | Error | Verdict | Layers in the plan | Error, repaired | In float16 | Seconds |"
+    )
+    print("|---" * 7 + "|")
+    for group in args.groups:
+        for entry in importlib.import_module(f"benchmarks.zoo.{group}").ENTRIES:
+            if args.only in entry.name:
+                print(f"| {' | '.join(judge(entry, totals))} |", flush=True)
+    print("\n" + "; ".join(f"{name}: {int(count)}" for name, count in totals.items()))
+
+
+if __name__ == "__main__":
+    main()
