@@ -7,10 +7,9 @@ import os
 import time
 from collections.abc import Iterator
 
-import halfstep
 from benchmarks.zoo.truth import BROKEN, REPAIRED, SEEN, Entry
 
-GROUPS = ("on_torch", "on_keras", "pretrained")
+GROUPS = ("on_torch", "on_keras", "on_jax", "pretrained")
 
 
 def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
@@ -18,14 +17,14 @@ def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
     wanted, model = entry.wanted(), entry.build()
     error = entry.error(model, wanted)
     start = time.perf_counter()
-    report = halfstep.diagnose(model, iter(map(entry.batch, SEEN)), entry.loss_fn)
+    report = entry.diagnose(model, map(entry.batch, SEEN))
     seconds = time.perf_counter() - start
     says_healthy = report.verdict.startswith("Healthy")
     failing = (finding.kind for finding in report.findings if finding.kind != "near_limit")
     kind = (
         "at risk" if report.at_risk else "imprecise" if report.ok else next(failing, "near_limit")
     )
-    after = entry.error(halfstep.repair(model, report), wanted) if report.float32_layers else error
+    after = entry.error(entry.repair(model, report), wanted) if report.float32_layers else error
     broken = error > BROKEN
     totals.update(
         {

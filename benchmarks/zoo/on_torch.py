@@ -41,7 +41,7 @@ class TorchEntry(Entry):
     def gradient(self, model: nn.Module, batch: Any, scale: float | None) -> np.ndarray:
         """For a model with no loss, its outputs stand in, and float16 means `.half()`."""
         torch.manual_seed(0)
-        np.random.seed(0)  # noqa: NPY002  (wav2vec2 draws its masks from there.)
+        np.random.seed(0)
         if self.loss_fn is None:
             with torch.no_grad():
                 return (
@@ -195,7 +195,7 @@ ENTRIES = [
     TorchEntry(
         "Gemma 2, large gates, bfloat16 base, LoRA",
         lambda: with_lora(
-            tiny("Gemma2ForCausalLM", {k: 5e3 for k in GATES}, head_dim=16, **CAUSAL)(),
+            tiny("Gemma2ForCausalLM", dict.fromkeys(GATES, 5000.0), head_dim=16, **CAUSAL)(),
             torch.bfloat16,
         ),
         text,

@@ -1,4 +1,4 @@
-"""What an entry of the zoo is, and how it is judged. Nothing here uses halfstep."""
+"""What an entry of the zoo is, and how it is judged. The judging does not use halfstep."""
 
 import abc
 import math
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+import halfstep
 
 SEEN, UNSEEN = (0, 1), (100, 101)  # Seeds of batches.
 BROKEN, REPAIRED = 0.1, 0.02
@@ -27,6 +29,12 @@ class Entry(abc.ABC):
     @abc.abstractmethod
     def gradient(self, model: Any, batch: Any, scale: float | None) -> np.ndarray:
         """The whole true gradient: in float16 at that loss scale, or in float32 for `None`."""
+
+    def diagnose(self, model: Any, batches: Any) -> halfstep.Report:
+        return halfstep.diagnose(model, batches, self.loss_fn)
+
+    def repair(self, model: Any, report: halfstep.Report) -> Any:
+        return halfstep.repair(model, report)
 
     def outputs_are_finite(self, model: Any, batch: Any) -> bool:
         """In float16, in evaluation mode."""

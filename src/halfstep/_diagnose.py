@@ -33,6 +33,8 @@ def diagnose(
     loss_fn: Callable[..., object] | None = None,
     *,
     max_batches: int | None = _Default(8),
+    state: object = None,
+    key: object = None,
     progress: Progress | None = None,
 ) -> Report:
     """Find what does not fit float16, by running the model in float32 and in float16.
@@ -41,7 +43,8 @@ def diagnose(
     and random state are left as they were.
 
     Args:
-        model: A Keras model, a PyTorch module, or the parameters of a JAX loss function.
+        model: A Keras model, a PyTorch module, the parameters of a JAX loss function, or a
+            trainer, which brings its own `loss_fn`.
         batch: One batch; for Keras, `(x, y)` or `(x, y, sample_weight)`. For several, a list, an
             iterator or a data loader. With no loss, the model's input, or a tuple or dict of them.
         loss_fn: For PyTorch and JAX, `loss_fn(model, batch)`, as the trainers take. For Keras, a
@@ -49,9 +52,14 @@ def diagnose(
             one of those argument names. With no loss, outputs are compared, in evaluation mode.
         max_batches: How many batches to take from an iterator or a loader; `None` for all. A list
             is tried whole, unless this is given.
+        state: For a JAX `loss_fn` that takes one, as the trainer's may.
+        key: Likewise. By default it is given a key of halfstep's choosing.
         progress: Called now and then with the pass that is running, and the share of it that is
             done, or `None`.
     """
+    if subject := getattr(type(model), "_halfstep_subject", None):
+        model, own_loss_fn, state, key = subject(model)
+        loss_fn = loss_fn or own_loss_fn
     front_end = _front_end(model)
     if front_end == "keras" and hasattr(loss_fn, "shape"):  # Called like `fit`, with x and y.
         batch, loss_fn = (batch, loss_fn), None
@@ -68,9 +76,8 @@ def diagnose(
     limit = None if max_batches is None else checks.count("max_batches", max_batches, 1)
     readings = batches.readings(batch, limit, None if isinstance(max_batches, _Default) else limit)
     module = importlib.import_module(f"halfstep.{front_end}._probe")
-    if front_end == "jax":
-        return module.diagnose_function(model, list(readings[0]()), loss_fn)
-    return Analysis(module.ModelProbe(model, loss_fn), progress).report(readings)
+    extras = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
+    return Analysis(module.ModelProbe(model, loss_fn, **extras), progress).report(readings)
 
 
 def repair(
@@ -80,29 +87,25 @@ def repair(
 
     The weights keep their values and names. A Keras model that was all float32 becomes
     "mixed_float16" everywhere else, with its loss scaled as `compile` would have it. A PyTorch
-    module is to be run under autocast, or after `.half()`.
+    module is to be run under autocast, or after `.half()`. A JAX function is returned autocast,
+    unless it casts by hand.
 
     Args:
-        model: The Keras model or PyTorch module that was diagnosed, or one built like it.
+        model: The Keras model, PyTorch module or JAX loss function that was diagnosed, or its like.
         report: A report, the path of one that was saved as JSON, or a list of layers' paths. By
             default, the plan that a Transformers model carries in its config.
 
     Raises:
         ValueError: If the report has findings and no plan, or is for another model.
     """
-    if (front_end := _front_end(model)) == "jax":
-        raise TypeError(
-            "`repair` takes a Keras model or a PyTorch module. In a JAX function, cast to float32 "
-            f"at the line that the report names. Received: a {type(model).__name__}"
-        )
-    precision = importlib.import_module(f"halfstep.{front_end}._precision")
+    precision = importlib.import_module(f"halfstep.{_front_end(model)}._precision")
     plan = precision.carried_plan(model) if report is None else _plan_in(report)
     if plan is None:
         raise ValueError(
             "This model carries no plan. Pass one: halfstep.repair(model, halfstep.diagnose(...))."
         )
-    precision.apply(model, plan)
-    return model
+    repaired = precision.apply(model, plan)
+    return model if repaired is None else repaired
 
 
 def _plan_in(report: object) -> Plan:

@@ -6,9 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+from benchmarks.zoo import on_jax as zoo
+from benchmarks.zoo.truth import BROKEN, REPAIRED
 from halfstep import diagnose, repair
+from halfstep.jax import Trainer
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 PARAMS = {"w": jnp.eye(4) * 30}
@@ -40,7 +44,9 @@ def test_the_first_operation_that_overflows_is_named_with_its_line(control):
     assert (
         f"test_jax.py:{inspect.getsourcelines(layer)[1] + 2} reaches" in report.findings[0].detail
     )
-    with pytest.raises(TypeError, match="cast to float32"):
+    assert ("at index 3 of its scan" in report.findings[0].detail) == (control == "scan")
+    assert jax.jit(repair(loss, report))(PARAMS, X) == pytest.approx(report.float32_loss, rel=1e-2)
+    with pytest.raises(TypeError, match="takes the loss function"):
         repair(PARAMS, report)
 
 
@@ -64,7 +70,7 @@ def test_a_healthy_flax_model_with_masks_dropout_and_a_loop():
     assert report.findings == ()
     assert report.float16_loss == pytest.approx(float(loss(params, X[None])), rel=1e-2)
     assert report.scale_window[0] < 1 < report.scale_window[1]
-    assert "Net/Dense_0" in [layer.path for layer in report.layers]
+    assert "Net/Dense_0/dot_general" in [layer.path for layer in report.layers]
 
 
 def test_faults_that_are_not_about_float16():
@@ -74,3 +80,78 @@ def test_faults_that_are_not_about_float16():
     assert diagnose(PARAMS, X, loss).culprits == ["log"]
     assert diagnose(PARAMS, X * np.inf, loss).findings[0].kind == "bad_input"
     assert diagnose({"w": PARAMS["w"] * np.nan}, X, loss).culprits == ["w"]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        pytest.param(e, id=e.name, marks=[pytest.mark.slow] * (i < 5))
+        for i, e in enumerate(zoo.ENTRIES)
+    ],
+)
+def test_the_zoo(entry):
+    model, wanted = entry.build(), entry.wanted()
+    report = entry.diagnose(model, entry.batch(0))
+    assert report.ok == (entry.error(model, wanted) < BROKEN)
+    assert entry.error(entry.repair(model, report), wanted) < REPAIRED
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_function_without_float16_is_tried_under_autocast(dtype):
+    def loss(params, x):
+        return (x.astype(dtype) @ params["w"].astype(dtype)).astype("float32").mean()
+
+    report = diagnose(PARAMS, X * 2e3, loss)
+    assert report.float32_layers == ["w/dot_general"]
+    assert diagnose(PARAMS, X * 2e3, repair(loss, report)).ok
+
+
+def cast_bias(allowed):
+    return jnp.where(allowed, 0.0, -1e10).astype("float16")
+
+
+def product_bias(allowed):
+    return (1 - allowed.astype("float16")) * -1e9
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("bias", [cast_bias, product_bias])
+def test_a_mask_that_is_infinite_in_float16_is_blamed_at_its_line(bias):
+    def loss(params, x):
+        scores = x.astype("float16") @ (params["w"] / 30).astype("float16")
+        weights = jax.nn.softmax(scores + bias(jnp.tril(jnp.ones((8, 4), bool), -1)))
+        return (weights.astype("float32") * x).mean()
+
+    report = diagnose(PARAMS, X, loss)
+    assert f"test_jax.py:{inspect.getsourcelines(bias)[1] + 1}" in report.findings[0].detail
+    assert "-1e4" in report.findings[0].detail
+    assert np.isfinite(jax.jit(repair(loss, report))(PARAMS, X))
+
+
+def test_an_overflow_that_needs_jit_is_found_and_its_repair_trains():
+    def loss(params, x, dtype="float16"):
+        return -jax.nn.log_softmax((params + x).astype(dtype)).astype("float32").sum()
+
+    params, x = jax.random.normal(jax.random.key(0), (2**17,)), jnp.zeros(2**17)
+    report = diagnose(params, x, loss)
+    trainer = Trainer(repair(loss, report), params, optax.sgd(1.0), retries=4)
+    trainer.step(x)
+    assert not report.ok
+    np.testing.assert_allclose(
+        params - trainer.params, jax.grad(loss)(params, x, "float32"), atol=0.05, rtol=0.01
+    )
+
+
+def test_a_trainers_loss_with_state_and_a_key():
+    def loss(params, x, state, key):
+        return (x @ params["w"] * jax.random.bernoulli(key, 0.5, x.shape)).mean(), state + 1
+
+    extras = {"state": jnp.zeros(()), "key": jax.random.key(0)}
+    trainer = Trainer(loss, PARAMS, optax.sgd(1.0), dtype=jnp.float16, **extras)
+    for report in (
+        diagnose(trainer, X * 2e3),
+        diagnose(PARAMS, X * 2e3, loss, state=extras["state"]),
+    ):
+        assert np.isfinite(repair(loss, report)(PARAMS, X * 2e3, **extras)).all()
+    with pytest.raises(TypeError, match="state=state"):
+        diagnose(PARAMS, X, loss)

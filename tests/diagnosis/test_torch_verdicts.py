@@ -36,7 +36,7 @@ def test_the_zoo(name):
     model, wanted = entry.build(), entry.wanted()
     report = diagnose(model, map(entry.batch, SEEN), entry.loss_fn)
     if entry.error(entry.build(), wanted) > BROKEN:
-        assert not (report.ok or report.at_risk)
+        assert (report.ok, report.at_risk) == (False, False)
         assert entry.error(repair(model, report), wanted) < REPAIRED
         assert report.float16_share > 0.5
     else:
@@ -66,7 +66,7 @@ def test_a_half_precision_base_is_widened_a_layer_at_a_time_and_left_as_it_was(d
     class Alive(TorchDispatchMode):
         """The most float32 copies of the base's matrices that ever exist at once."""
 
-        copies, most = [], 0  # noqa: RUF012
+        copies, most = [], 0
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
@@ -181,13 +181,13 @@ def test_every_generator_is_replayed_and_put_back():
 
         def draw(self):
             own = self.own.normal() + torch.randn((), generator=self.torchs).item()
-            return own + np.random.normal() + random.random()  # noqa: NPY002
+            return own + np.random.normal() + random.random()
 
         def forward(self, x):
             return x * self.draw() + torch.randn_like(x)
 
     def next_draw(between):
-        random.seed(0), np.random.seed(0)  # noqa: NPY002
+        random.seed(0), np.random.seed(0)
         model = zoo.around(Noisy)()
         return between(model), model[1].draw()
 

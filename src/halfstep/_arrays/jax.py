@@ -15,6 +15,8 @@ from halfstep.core.sam import LIFT
 from halfstep.core.state import FLOAT_FIELDS, Observation, Scalar, State, Tensor
 from halfstep.step.engine import Logs
 
+Listener: TypeAlias = Callable[[jax.Array], None]
+
 PyTree: TypeAlias = Any
 Reduce: TypeAlias = Callable[[Sequence[Tensor]], list[jax.Array]]
 
@@ -150,3 +152,28 @@ def sam_squares(directions: Sequence[Tensor]) -> list[jax.Array]:
     """Pairs that add up to the two sums that `core.sam.stride` takes."""
     lifted = squares(jnp.minimum(widen(d) * LIFT, LIFT) for d in directions)
     return [jnp.stack(pair) for pair in zip(squares(directions), lifted, strict=True)]
+
+
+def tap(tensor: jax.Array, on_value: Listener, on_gradient: Listener) -> jax.Array:
+    """The array, reporting its value now and its gradient later, unless they are being traced."""
+
+    def telling(listener: Listener, x: jax.Array) -> jax.Array:
+        if not is_traced(x):
+            listener(x)
+        return x
+
+    identity = jax.custom_vjp(lambda x: telling(on_value, x))
+    identity.defvjp(lambda x: (telling(on_value, x), None), lambda _, g: (telling(on_gradient, g),))
+    return identity(tensor)
+
+
+def keep_finite_if(condition: Scalar, old: PyTree, new: PyTree) -> PyTree:
+    """The new values if `condition` holds, but for NaN and +inf. A mask may hold -inf."""
+
+    def choose(before: jax.Array, after: jax.Array) -> jax.Array:
+        if after is before:
+            return before
+        floats = jnp.issubdtype(after.dtype, jnp.floating)
+        return jnp.where(condition & (after < math.inf) if floats else condition, after, before)
+
+    return jax.tree.map(choose, old, new)

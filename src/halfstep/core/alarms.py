@@ -21,7 +21,9 @@ class Advice(NamedTuple):
 
 KERAS = Advice("halfstep.diagnose(model, batch)", "halfstep.keras.prepare(model, {})")
 KERAS_LOOP = KERAS._replace(knows_loss=False)
-FROM_KERAS = KERAS._replace(whole_step="halfstep.jax.Trainer.from_keras(model, {})")
+FROM_KERAS = Advice(
+    "halfstep.diagnose(trainer, batch)", "halfstep.jax.Trainer.from_keras(model, {})"
+)
 TORCH = Advice()
 JAX = Advice(
     "halfstep.diagnose(params, batch, loss_fn)",

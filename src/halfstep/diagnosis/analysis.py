@@ -109,7 +109,8 @@ class Analysis:
         elif trace.result_broken:
             scope = next((event.scope for event in trace.events if event.broken), None)
             what = "The output is not finite" if trace.loss is None else f"The loss is {trace.loss}"
-            detail = f"{what} in float32, and NaN or inf first appears here."
+            detail = f"{what} in float32, and NaN or inf first appears here"
+            detail += f": in {scope.site}." if scope and scope.site else "."
             self._findings.add("float32_fails", scope.path if scope else LOSS, detail)
         else:
             path = Forward(self._probe.layers, trace, trace).broken_gradient().path

@@ -98,7 +98,8 @@ class Findings:
             own = [(raised.line or "", raised.source), *self._lines(origin.path)]
             detail += lines.mask_hint(own) * ("overflow" in raised.message)
         elif origin.kind != "near_limit" and max(origin.peak, origin.input_peak) <= FLOAT16_MAX:
-            detail += lines.mask_hint(self._lines(origin.path))
+            own = [origin.site[1:3]] if origin.site else [*self._lines(origin.path)]
+            detail += lines.mask_hint(own)
         if self._probe.has_loss and not forward.half.training:
             detail += " This is in evaluation mode."
         self.add(origin.kind, origin.path, detail)
@@ -114,13 +115,12 @@ def _describe(origin: Origin) -> str:
     peak, place = f"{origin.peak:.3g}", "The arithmetic between its layers"
     if origin.path == LOSS:
         place = "The arithmetic in the loss function"
-    subject = place if origin.between else "It"
+    subject = place if origin.between else str(origin.site or "It")
     by_kind = {
         "near_limit": f"Values reach {peak}, which is {origin.peak / FLOAT16_MAX:.0%} of float16's limit.",
         "rounded": (
-            f"It casts whole numbers up to {origin.peak:.0f}, such as ids or positions, to float16, "
-            "which rounds those above 2048. Give them an integer dtype, as in "
-            "`keras.Input(shape, dtype='int32')`, or repair the model."
+            f"{subject} casts whole numbers up to {origin.peak:.0f}, such as ids or positions, to float16, "
+            "which rounds those above 2048. Keep them in an integer dtype, or repair the model."
         ),
         "wrong_values": (
             f"{subject} gives finite values that are far from float32's: something inside "
@@ -130,7 +130,16 @@ def _describe(origin: Origin) -> str:
         "gradient_overflow": "Gradients are inf or NaN in float16, even at a low loss scale.",
     }
     if origin.kind in by_kind:
-        return by_kind[origin.kind]
+        text = by_kind[origin.kind]
+        return text if not origin.site or subject in text else f"{text} This is {subject}."
+    if origin.site and origin.peak <= FLOAT16_MAX:
+        return f"{subject} gives inf or NaN in float16 only" + (
+            f": an operand reaches {origin.input_peak:.3g}."
+            if origin.input_peak > FLOAT16_MAX
+            else "."
+        )
+    if origin.site:
+        return f"{subject} reaches {peak}; float16 ends at 65504."
     if origin.input_peak > FLOAT16_MAX:
         return f"Its input reaches {origin.input_peak:.3g}, which does not fit float16."
     if origin.peak > FLOAT16_MAX:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from halfstep.diagnosis.drift import Drift
 from halfstep.diagnosis.ranges import FLOAT16_MAX
-from halfstep.diagnosis.trace import LOSS, Event, Layer, Trace
+from halfstep.diagnosis.trace import LOSS, Event, Layer, Site, Trace
 
 NEAR_LIMIT = FLOAT16_MAX / 4
 
@@ -22,6 +22,7 @@ class Origin:
     peak: float  # What float32 had there.
     input_peak: float = 0.0
     between: bool = False
+    site: Site | None = None
     route: tuple[str, ...] = ()  # Of whole numbers: the layers that they pass on their way.
 
 
@@ -57,7 +58,7 @@ class Forward:
     def _within(self, kind: str, scope: Event | None, position: int, peak: float = 0.0) -> Origin:
         path = scope.path if scope else LOSS
         between = path == LOSS or not self._layers[path].is_leaf
-        return Origin(kind, path, position, peak, self.peak(scope), between)
+        return Origin(kind, path, position, peak, self.peak(scope), between, scope and scope.site)
 
     def _newly_broken(self, event: Event) -> bool:
         return event.broken and not (event in self._twin and self._twin[event].broken)
@@ -87,6 +88,9 @@ class Forward:
 
     def _lone_minus_inf(self, event: Event) -> bool:
         """Whether the event has a -inf that came of arithmetic on weights, unlike a mask."""
+        if event.site and event in self._twin:  # One operation shows just where a mask became -inf.
+            mine, theirs = (any(r.masked_inf for r in e.values) for e in (event, self._twin[event]))
+            return (mine and not theirs) or self._newly_broken(event)
         leaf_exit = not event.entering and self._layers[event.path].is_leaf
         made_here = leaf_exit and bool(self._layers[event.path].shapes)
         return (made_here and any(r.masked_inf for r in event.values)) or self._newly_broken(event)

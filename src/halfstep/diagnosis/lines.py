@@ -1,6 +1,9 @@
 """Finds the line of the user's code that is at fault, and says what to write there."""
 
+import contextlib
 import inspect
+import itertools
+import linecache
 import re
 import traceback
 from collections.abc import Iterable, Iterator
@@ -19,6 +22,9 @@ FRAMEWORKS = {
     "tensorflow",
     "torch",
 }
+
+FRAMEWORKS |= {"equinox", "flax", "haiku", "optax"}
+_OURS, _CONTEXTLIB = str(Path(__file__).parents[1]), contextlib.__file__
 
 _NUMBER = r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?"
 _NEGATIVE = re.compile(rf"-\s*({_NUMBER})|[\w.]*finfo\([\w.'\"]*float32['\"]?\)\.min")
@@ -46,6 +52,18 @@ def raised(error: Exception) -> Raised:
     if not own:
         return Raised(message, None)
     return Raised(message, f"{Path(own[-1].filename).name}:{own[-1].lineno}", own[-1].line or "")
+
+
+def first_of_users(frames: Iterable[tuple[str, int]]) -> Line:
+    """Of calls, given by file and line with the innermost first, the first in no framework."""
+    for file, number in frames:
+        parts = Path(file).parts
+        installed = [
+            after for before, after in itertools.pairwise(parts) if before.endswith("-packages")
+        ]
+        if not (FRAMEWORKS.intersection(installed) or file.startswith((_OURS, _CONTEXTLIB))):
+            return f"{parts[-1]}:{number}", linecache.getline(file, number).strip()
+    return "", ""
 
 
 def of(code: object) -> Iterator[Line]:

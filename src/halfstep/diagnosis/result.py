@@ -62,12 +62,16 @@ class Result:
         return list(dict.fromkeys(f.layer for f in failing if f.layer is not None))
 
     @property
+    def _error(self) -> float:
+        return self.gradient_error or self.output_error or 0.0
+
+    @property
     def verdict(self) -> str:
         """What is wrong, in one line."""
         if self.ok:
             if self.float16_share == 0:
                 return "Nothing was found, but no product in this model runs in float16."
-            if (error := self.gradient_error or self.output_error or 0) > _IMPRECISE:
+            if (error := self._error) > _IMPRECISE:
                 what = "gradients" if self.gradient_error else "outputs"
                 return (
                     f"No layer fails, but rounding adds up: {what} are {error:.0%} from float32's."
@@ -85,6 +89,12 @@ class Result:
     @property
     def fix(self) -> str:
         """What to do about it."""
+        if self.ok and self._error > _IMPRECISE:
+            return (
+                "No few layers are to blame: the model magnifies any rounding, as BatchNorm does "
+                "on tiny batches. Diagnose with the batch size that you train with. If this stays, "
+                "compare a short run with float32."
+            )
         if self.ok:
             return "Nothing to repair." + " Train with a loss scaler." * (self.output_error is None)
         if self.float32_layers:
@@ -96,10 +106,6 @@ class Result:
         for finding in self.findings:
             if finding.kind in FIXES:
                 return FIXES[finding.kind]
-        if not self.structure:
-            return (
-                "Cast the operands there to float32, and keep them so until the values are small."
-            )
         return (
             "No plan of float32 layers was found to work. Compute the place that is named in "
             "float32 by hand, or train in bfloat16."

@@ -39,6 +39,19 @@ def smallest_epsilon(layer: object) -> float | None:
     )
 
 
+class Site(NamedTuple):
+    """One operation in the user's code, for a front end that watches operations and not layers."""
+
+    operation: str
+    line: str
+    source: str
+    steps: tuple[int, ...]  # Of the scans around it.
+
+    def __str__(self) -> str:
+        steps = f", at index {', '.join(map(str, self.steps))} of its scan," if self.steps else ""
+        return f"`{self.operation}`{steps}" + f" at {self.line}" * bool(self.line)
+
+
 @dataclasses.dataclass(eq=False)
 class Event:
     """Tensors going into a layer, or coming out of it."""
@@ -47,6 +60,7 @@ class Event:
     entering: bool
     scope: "Event | None"  # The entry of the layer that made this call, or that now returns.
     random: bool  # Whether, since the event before, numbers were drawn that depend on the dtype.
+    site: Site | None = None
     values: list[Range] = dataclasses.field(default_factory=list)
     gradients: dict[int, Range] = dataclasses.field(default_factory=dict)  # By place in `values`.
 
@@ -101,14 +115,14 @@ class Trace:
     def path(self) -> str:
         return self._open[-1].path if self._open else LOSS
 
-    def enter(self, path: str) -> Event:
-        self._open.append(self._add(Event(path, True, self.scope, self.drew)))
+    def enter(self, path: str, site: Site | None = None) -> Event:
+        self._open.append(self._add(Event(path, True, self.scope, self.drew, site)))
         return self._open[-1]
 
     def leave(self, path: str) -> Event:
         while (entry := self._open.pop()).path != path:  # A layer may catch another's exception.
             pass
-        return self._add(Event(path, False, entry, self.drew))
+        return self._add(Event(path, False, entry, self.drew, entry.site))
 
     def _add(self, event: Event) -> Event:
         self.events.append(event)

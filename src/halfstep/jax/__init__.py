@@ -4,8 +4,10 @@ from halfstep import _extras
 
 with _extras.frameworks_for("jax"):
     from halfstep.jax._opt_state import LossScaledState
+    from halfstep.jax._precision import autocast
     from halfstep.jax._trainer import Trainer
     from halfstep.jax._transform import (
+        if_applied,
         loss_scaled,
         scale_loss,
         status,
@@ -16,6 +18,8 @@ with _extras.frameworks_for("jax"):
 __all__ = [
     "LossScaledState",
     "Trainer",
+    "autocast",
+    "if_applied",
     "loss_scaled",
     "scale_loss",
     "status",

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -55,7 +54,7 @@ class Model(abc.ABC):
 
     def commit(self, old: PyTree, new: PyTree, applied: Scalar, loss_finite: Scalar) -> PyTree:
         """The state to go on with."""
-        return keep_finite_if(applied, old, new)
+        return arrays.keep_finite_if(applied, old, new)
 
     def logs(self, state: PyTree) -> Logs:
         return {}
@@ -67,18 +66,6 @@ class Model(abc.ABC):
     def merge(self, differentiated: PyTree, tree: PyTree) -> PyTree:
         """The inverse of `differentiated`, taking what is missing from `tree`."""
         return differentiated
-
-
-def keep_finite_if(condition: Scalar, old: PyTree, new: PyTree) -> PyTree:
-    """The new values if `condition` holds, but for NaN and +inf. A mask may hold -inf."""
-
-    def choose(before: jax.Array, after: jax.Array) -> jax.Array:
-        if after is before:
-            return before
-        floats = jnp.issubdtype(after.dtype, jnp.floating)
-        return jnp.where(condition & (after < math.inf) if floats else condition, after, before)
-
-    return jax.tree.map(choose, old, new)
 
 
 class _Part(NamedTuple):

@@ -18,7 +18,7 @@ from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar
 from halfstep.core.status import Watch
 from halfstep.jax._compiled import Compiled
-from halfstep.jax._engine import Carry, Model, keep_finite_if
+from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._runner import Runner
@@ -96,7 +96,7 @@ class _KerasModel(Model):
     def commit(self, old: _State, new: _State, applied: Scalar, loss_finite: Scalar) -> _State:
         counts = _metrics.step_counts(new.metrics, loss_finite, applied)
         metrics = jax.tree.map(functools.partial(jnp.where, counts), new.metrics, old.metrics)
-        return _State(keep_finite_if(applied, old.weights, new.weights), new.seeds, metrics)
+        return _State(arrays.keep_finite_if(applied, old.weights, new.weights), new.seeds, metrics)
 
     def logs(self, state: _State) -> Logs:
         with keras.StatelessScope(_pairs(self.state.metrics, state.metrics)):
@@ -262,6 +262,11 @@ class KerasTrainer(Runner):
         content = formats.JAX_TRAINER.read(state_dict)
         state = self._carry.state._replace(**content.get("state", {}))
         self._replace(params=content.get("params"), opt_state=content.get("opt_state"), state=state)
+
+    def _halfstep_subject(self) -> tuple[PyTree, ...]:
+        """What `diagnose` is to try."""
+        self.sync()
+        return self._keras_model, None, None, None
 
     def sync(self) -> None:
         """Write the weights, metrics and optimizer state back into the Keras model."""

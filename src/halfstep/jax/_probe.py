@@ -1,240 +1,253 @@
-"""Diagnoses a JAX loss function by running its jaxpr in float16 and float32 side by side."""
+"""Runs a JAX loss function for the diagnosis: step by step to watch it, then under `jit`."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import inspect
+import re
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
 
+from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
-from halfstep.core.state import Tensor
-from halfstep.diagnosis import backward
-from halfstep.diagnosis.backward import Window
-from halfstep.diagnosis.findings import Finding
-from halfstep.diagnosis.forward import NEAR_LIMIT
-from halfstep.diagnosis.ranges import FLOAT16_MAX, Range, measure
-from halfstep.diagnosis.report import Report
-from halfstep.diagnosis.result import LayerRange
-from halfstep.diagnosis.screening import check_inputs, check_weights
-from halfstep.diagnosis.trace import Batch
-from halfstep.jax import _compat
-from halfstep.jax._weights import Weights, named
-
-_FILLS = ("broadcast_in_dim", "convert_element_type")
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+from halfstep.diagnosis import lines
+from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.ranges import Range, measure
+from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Site, Trace
+from halfstep.jax import _compat, _operations, _precision
+from halfstep.jax._casting import Caster
+from halfstep.jax._tracing import Split, Traced, path_name
+from halfstep.jax._walker import Equation, Place, Value
 
 
-class _Pair(NamedTuple):
-    """A value as the function computes it, and as it would be with float32 for float16."""
-
-    half: Tensor
-    full: Tensor
-
-
-def _is_float(x: Tensor) -> bool:
+def _is_float(x: object) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _widen(x: Tensor) -> Tensor:
-    if isinstance(x, np.dtype):
-        return np.dtype("float32") if x == np.float16 else x
-    return jnp.asarray(x, jnp.float32) if getattr(x, "dtype", None) == np.float16 else x
-
-
-def _pair(x: Tensor) -> _Pair:
-    return _Pair(x, _widen(x))
-
-
-def _numpy(x: Tensor) -> np.ndarray:
+def _numpy(x: jax.Array) -> np.ndarray:
     array = np.asarray(x)
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-class _Site(NamedTuple):
-    """Where an operation comes from."""
-
-    scopes: tuple[str, ...] = ()
-    line: str = ""
-    is_backward: bool = False
-
-    def inside(self, eqn: core.JaxprEqn) -> "_Site":
-        scopes, transformations = _compat.name_stack(eqn)
-        line = source_info_util.summarize(eqn.source_info).rpartition(":")[0] or self.line
-        return _Site(
-            (*self.scopes, *scopes), line, self.is_backward or "transpose" in transformations
+def _sweep(
+    body: Callable[..., PyTree],
+    carry: PyTree,
+    stacks: PyTree,
+    length: int,
+    reverse: bool,
+    **_: object,
+) -> PyTree:
+    rows = {}
+    for step in reversed(range(length)) if reverse else range(length):
+        carry, rows[step] = body(
+            carry, [jax.lax.dynamic_index_in_dim(x, step, 0, False) for x in stacks], step
         )
+    return carry, [
+        jnp.stack(column) for column in zip(*map(rows.__getitem__, range(length)), strict=True)
+    ]
 
 
-class _Interpreter:
-    """Evaluates a jaxpr one operation at a time, keeping statistics of the float16 results."""
+def _repeat(test: Callable[..., PyTree], body: Callable[..., PyTree], carry: PyTree) -> PyTree:
+    while test(carry):
+        carry = body(carry)
+    return carry
 
-    def __init__(self) -> None:
-        self.first: dict[str, Finding] = {}  # The first finding of each kind.
-        self.windows: dict[str, Window] = {}
-        self.ranges: dict[str, tuple[list[Range], list[Range]]] = {}
 
-    def call(self, closed: Any, args: Sequence[_Pair], site: _Site) -> list[_Pair]:
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values = dict(
-            zip((*jaxpr.constvars, *jaxpr.invars), (*map(_pair, consts), *args), strict=True)
+class _Watcher(Caster):
+    """Records each operation as a layer. Inside `shard_map` values are hidden, so it is one."""
+
+    def __init__(
+        self, probe: "ModelProbe", trace: Trace, dtype: Any, float32: Collection[str]
+    ) -> None:
+        super().__init__(dtype, float32)
+        self._probe, self._trace, self._plain = probe, trace, Caster(dtype, float32)
+        self._cubes = weakref.WeakSet[Value]()
+
+    sweep, repeat = staticmethod(_sweep), staticmethod(_repeat)
+    switch = staticmethod(lambda index, branches, *arrays: branches[int(index)](*arrays))
+
+    def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        return self.call(eqn.params["jaxpr"], args, place)
+
+    def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        if eqn.primitive.name in _operations.MOVES or not any(
+            map(_operations.is_float, eqn.outvars)
+        ):
+            return self._plain.operation(eqn, args, place)
+        return self._watched(self._plain.operation, eqn, args, place)
+
+    def while_loop(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        if eqn.params["cond_jaxpr"].out_avals[0].shape:  # Under `vmap`, members stop one by one.
+            return self._plain.while_loop(eqn, args, place)
+        return super().while_loop(eqn, args, place)
+
+    def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        return self._watched(self._plain.custom, eqn, args, place)
+
+    def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        return self._watched(self._plain.shard_map, eqn, args, place)
+
+    def _watched(
+        self, run: Callable[..., list[Value]], eqn: Equation, args: list[Value], place: Place
+    ) -> list[Value]:
+        path, inner = place.name(eqn, args), _compat.jaxprs_in(eqn)
+        everything = [eqn, *(e for body in inner for e in _operations.everywhere_in(body))]
+        products = [*filter(_operations.is_product, everything)]
+        self._probe.add_layer(path, eqn, products, args)
+        site = Site(
+            eqn.primitive.name,
+            *lines.first_of_users(_compat.frames(place.caller or eqn)),
+            place.steps,
         )
-        last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
-        last_use |= {v: None for v in jaxpr.outvars if isinstance(v, core.Var)}
-
-        def read(v: core.Var | core.Literal) -> _Pair:
-            return (
-                _pair(jnp.asarray(v.val, getattr(v.aval, "dtype", None)))
-                if isinstance(v, core.Literal)
-                else values[v]
-            )
-
-        for eqn in jaxpr.eqns:
-            results = self._evaluate(eqn, list(map(read, eqn.invars)), site.inside(eqn))
-            values.update(zip(eqn.outvars, results, strict=True))
-            for v in eqn.invars:
-                if isinstance(v, core.Var) and last_use[v] is eqn:
-                    values.pop(v, None)
-        return list(map(read, jaxpr.outvars))
-
-    def _evaluate(self, eqn: core.JaxprEqn, args: list[_Pair], site: _Site) -> list[_Pair]:
-        name, params = eqn.primitive.name, eqn.params
-        if name == "scan":
-            return self._scan(eqn, args, site)
-        if name == "cond":
-            return self.call(params["branches"][int(args[0].half)], args[1:], site)
-        if name == "while":
-            split = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            test, body, carry = args[: split[0]], args[split[0] : split[1]], args[split[1] :]
-            while self.call(params["cond_jaxpr"], test + carry, site)[0].half:
-                carry = self.call(params["body_jaxpr"], body + carry, site)
-            return carry
-        if name in (
-            "jit",
-            "closed_call",
-            "remat2",
-            "checkpoint",
-            "custom_jvp_call",
-            "custom_vjp_call",
+        results = run(eqn, self._tapped(self._trace.enter(path, site), args, bool(products)), place)
+        # GELU's cube may overflow under autocast, and does no harm on its way to the tanh.
+        is_cube = eqn.params.get("y") == 3 and self._half is not None
+        if is_cube or (
+            eqn.primitive.name in ("add", "mul") and any(x in self._cubes for x in args)
         ):
-            return self.call(params.get("jaxpr") or params["call_jaxpr"], args, site)
-        half = _compat.bind(eqn, params, [a.half for a in args])
-        if name == "bitcast_convert_type" or _compat.holds_jaxprs(eqn):
-            # It cannot be retyped, so it gets the float32 run's values in its own dtypes.
-            typed = [
-                a.full if a.full.dtype == a.half.dtype else a.full.astype(a.half.dtype)
-                for a in args
-            ]
-            full = list(map(_widen, _compat.bind(eqn, params, typed)))
-        else:
-            wide = {k: _widen(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
-            full = _compat.bind(eqn, wide, [a.full for a in args])
-        results = list(map(_Pair, half, full))
-        for result in results:
-            if _is_float(result.half):
-                self._observe(name, result, site)
-        return results
+            self._cubes.update(results)
+        for product in products:
+            is_half = self.product_dtype(product, self.is_pinned(eqn, args, place)) == jnp.float16
+            self._trace.count_product(_operations.multiply_adds(product), is_half)
+        return self._tapped(self._trace.leave(path), results, bool(products))
 
-    def _scan(self, eqn: Any, args: list[_Pair], site: _Site) -> list[_Pair]:
-        # The operands are constants, the carry, and stacks, which have one more dimension than the
-        # body sees. The parameters that say so differ between releases of JAX.
-        params, body = eqn.params, eqn.params["jaxpr"]
-        stop = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.invars, body.in_avals, strict=True))
-        kept = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.outvars, body.out_avals, strict=True))
-        start = stop - kept
-        consts, carry, xs = args[:start], args[start:stop], args[stop:]
-        steps, outputs = range(params["length"]), {}
-        for i in reversed(steps) if params["reverse"] else steps:
-            row = [_Pair(x.half[i], x.full[i]) for x in xs]
-            results = self.call(params["jaxpr"], consts + carry + row, site)
-            carry, outputs[i] = results[: len(carry)], results[len(carry) :]
-        columns = zip(*(outputs[i] for i in steps), strict=True)
-        return carry + [_Pair(*map(jnp.stack, zip(*c, strict=True))) for c in columns]
+    def _tapped(self, event: Event, values: list[Value], is_product: bool) -> list[Value]:
+        def saw_value(x: jax.Array) -> None:
+            array = _numpy(x)
+            is_fill = array.size and array.min() == array.max() < 0 and np.isfinite(array).all()
+            event.values.append(measure(array * 0 if is_fill else array))  # A fill is for a mask.
 
-    def _observe(self, operation: str, result: _Pair, site: _Site) -> None:
-        scope = "/".join(site.scopes)
-        path = f"{scope}/{operation}" if scope else operation
-        array = _numpy(result.full)
-        if (
-            not site.is_backward
-            and operation in _FILLS
-            and array.size
-            and array.min() == array.max() < 0
-        ):
-            return  # What a mask is about to be filled with.
-        full = measure(array, masks=not site.is_backward)
-
-        def found(kind: str, what: str) -> None:
-            self.first.setdefault(
-                kind, Finding(kind, path, f"`{operation}` at {site.line} {what}.")
-            )
-
-        if full.broken:
-            found("float32_fails", "gives NaN or inf in float32 too")
-        if result.half.dtype != np.float16:
-            return
-        self.ranges.setdefault(scope or site.line.rpartition("/")[2], ([], []))[
-            site.is_backward
-        ].append(full)
-        if site.is_backward:
+        def saw_gradient(index: int, gradient: jax.Array) -> None:
             # Sums of gradients can cancel to nothing, so only products say what is too small.
-            window = Window.around(full.rms if operation in _PRODUCTS else 0.0, full.peak)
-            self.windows[path] = Window.common([window, self.windows.get(path, Window())])
-        elif not full.broken and measure(_numpy(result.half)).broken:
-            fits = full.peak <= FLOAT16_MAX
-            found(
-                "overflow",
-                "gives inf or NaN in float16 only"
-                if fits
-                else f"reaches {full.peak:.3g}; float16 ends at 65504",
-            )
-        elif NEAR_LIMIT < full.peak <= FLOAT16_MAX:
-            found("near_limit", f"reaches {full.peak:.3g}")
+            found = measure(_numpy(gradient), masks=False)
+            event.gradients[index] = found if is_product else dataclasses.replace(found, rms=0.0)
+
+        def tap(value: Value) -> Value:
+            if (
+                not (isinstance(value.array, jax.Array) and _is_float(value.array))
+                or value in self._cubes
+            ):
+                return value
+            on_gradient = functools.partial(saw_gradient, len(event.values))
+            return value.like(arrays.tap(value.array, saw_value, on_gradient))
+
+        return [*map(tap, values)]
 
 
-def diagnose_function(
-    params: PyTree, batches: list[Batch], loss_fn: Callable[..., PyTree]
-) -> Report:
-    split = Weights(params)
-    weights = split.of(params)
-    if found := list(check_weights((n, n, True, _numpy(w)) for n, w in named(weights))):
-        return Report(tuple(found))
-    interpreter, losses, gradients_finite = _Interpreter(), [], True
-    for batch in batches:
+class ModelProbe(Probe):
+    pins_inherit, has_modes = True, False
 
-        def loss(weights: PyTree, batch: Batch = batch) -> jax.Array:
-            result = loss_fn(split.whole(weights), batch)
-            return (result[0] if isinstance(result, tuple) else result).astype("float32")
+    def __init__(self, params: PyTree, loss_fn: Callable[..., PyTree], **extras: PyTree) -> None:
+        self._params, self.loss_code = Split(params), loss_fn
+        self._loss_fn, self._extras = loss_fn, _completed(loss_fn, extras)
+        self._places = [i for i, x in enumerate(self._params.arrays) if _is_float(x)]
+        self._names = [path_name(self._params.paths[i]) for i in self._places]
+        self._users: dict[str, str] = {}  # The operation that uses each weight.
+        self._jitted: dict[object, Callable[..., PyTree]] = {}
+        self.layers = {ROOT: Layer(ROOT, "", ROOT, None, False, False, (), False, None, None)}
 
-        arrays = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, batch)
-        closed = jax.make_jaxpr(jax.value_and_grad(lambda w, b=arrays: loss(w, b)))(weights)
-        value, *grads = interpreter.call(
-            closed, [_pair(jnp.asarray(w)) for w in jax.tree.leaves(weights)], _Site()
+    def add_layer(
+        self, path: str, eqn: Equation, products: list[Equation], args: list[Value]
+    ) -> None:
+        self._users |= {value.weight: path for value in args if value.weight}
+        parts, parent = path.split("/"), ROOT
+        narrows = eqn.params.get("new_dtype") == jnp.float16 or not all(
+            map(_operations.asks_for_float32, products)
         )
-        losses.append((float(value.half), float(value.full)))
-        gradients_finite &= all(np.isfinite(_numpy(g.full)).all() for g in grads)
+        shapes = tuple(product.invars[1].aval.shape for product in products)
+        for end in range(1, len(parts) + 1):
+            own, is_leaf = "/".join(parts[:end]), end == len(parts)
+            # Layers are of one kind if they differ only in the numbers of the blocks around them.
+            kind = "/".join(
+                [*(re.sub(r"\d+", "#", part) for part in parts[: end - 1]), parts[end - 1]]
+            )
+            layer = Layer(
+                own,
+                "",
+                kind,
+                parent,
+                is_leaf,
+                False,
+                shapes * is_leaf,
+                narrows and is_leaf,
+                None,
+                None,
+            )
+            if own not in self.layers or (layer.casts_inputs and self.layers[own].is_leaf):
+                self.layers[own] = layer
+            parent = own
 
-    half_loss, full_loss = map(float, np.mean(losses, axis=0))
-    first, window = interpreter.first, Window.common(interpreter.windows.values())
-    if not (math.isfinite(full_loss) and gradients_finite):
-        inputs = [_numpy(x) for x in jax.tree.leaves(batches) if _is_float(x)]
-        unplaced = Finding("float32_fails", None, f"The loss is {full_loss} in float32.")
-        found = list(check_inputs(inputs)) or [first.get("float32_fails", unplaced)]
-    else:
-        found = [first[kind] for kind in ("overflow", "near_limit") if kind in first][:1]
-        if not found and not math.isfinite(half_loss):
-            found = [Finding("overflow", None, "Values overflow to -inf, and reach the loss.")]
-        for path, kind in backward.misfits(interpreter.windows).items():
-            found.append(Finding(kind, path, "No loss scale suits both it and the rest."))
-    return Report(
-        findings=tuple(found),
-        scale_window=window.scales,
-        float32_loss=full_loss,
-        float16_loss=half_loss,
-        layers=tuple(
-            LayerRange.of(path, "scope", *both) for path, both in interpreter.ranges.items()
-        ),
-        passes=2 * len(batches),
-    )
+    def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:
+        for name, index in zip(self._names, self._places, strict=True):
+            yield name, name, True, _numpy(self._params.arrays[index])
+
+    def inputs(self, batch: Batch) -> list[np.ndarray]:
+        return [_numpy(x) for x in jax.tree.leaves(batch) if _is_float(x)]
+
+    def _value_and_grad(
+        self, call: Callable[..., PyTree], others: PyTree, scale: float, fixed: PyTree
+    ) -> PyTree:
+        def scaled(weights: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            moved = dict(zip(self._places, weights, strict=True))
+            params = self._params.join([moved.get(i, x) for i, x in enumerate(fixed)])
+            result = call(params, others[0], **others[1])
+            loss = result[0] if isinstance(result, tuple) else result
+            if jnp.shape(loss) != ():
+                raise ValueError(f"The loss must be a scalar. Received: shape {jnp.shape(loss)}")
+            return arrays.widen(loss) * scale, loss
+
+        return jax.grad(scaled, has_aux=True)([jnp.asarray(fixed[i]) for i in self._places])
+
+    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+        def watched(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            traced = Traced(self._loss_fn, args, kwargs)
+            pins = [ROOT] if float32 is None else float32
+            watcher = _Watcher(self, trace, _precision.dtype_to_try(traced), pins)
+            return traced.finish(_precision.evaluate(traced, watcher))
+
+        others = Split((batch, self._extras))
+        self._note(
+            trace,
+            *self._value_and_grad(
+                watched, others.join(others.arrays), trace.scale, self._params.arrays
+            ),
+        )
+        if float32 is not None and not (trace.result_broken or trace.gradients_broken):
+            self._note(trace, *self._as_it_will_run(others, trace.scale, float32))
+
+    def _as_it_will_run(self, others: Split, scale: float, float32: Collection[str]) -> PyTree:
+        """XLA fuses and reorders operations, and so can overflow where they would not."""
+        repaired = _precision.apply(self._loss_fn, Plan(tuple(float32)))
+
+        def step(given: PyTree, scale: float, fixed: PyTree) -> PyTree:
+            return self._value_and_grad(repaired, others.join(given), scale, fixed)
+
+        jitted = self._jitted.setdefault((frozenset(float32), others.description), jax.jit(step))
+        return jitted(others.arrays, scale, self._params.arrays)
+
+    def _note(self, trace: Trace, gradients: list[jax.Array], loss: jax.Array) -> None:
+        trace.loss = float(loss)
+        for name, gradient in zip(self._names, gradients, strict=True):
+            trace.weight_gradients[self._users.get(name, ROOT), name] = measure(
+                _numpy(gradient), False
+            )
+
+    def on_zeros(self, path: str, half: bool) -> Range | None:
+        return None
+
+
+def _completed(loss_fn: Callable[..., PyTree], extras: dict[str, PyTree]) -> dict[str, PyTree]:
+    """What the trainer would pass besides the parameters and the batch. Any key will do."""
+    given = {name: value for name, value in extras.items() if value is not None}
+    parameters = [*inspect.signature(loss_fn).parameters.values()][2:]
+    missing = {p.name for p in parameters if p.default is p.empty} - given.keys()
+    if "state" in missing:
+        raise TypeError(
+            "`loss_fn` takes `state`. Pass it, as in halfstep.diagnose(params, batch, loss_fn, "
+            "state=state), or call halfstep.diagnose(trainer, batch)."
+        )
+    return given | ({"key": jax.random.key(0)} if "key" in missing else {})

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding
 
@@ -11,7 +12,7 @@ from halfstep._arrays.jax import PyTree
 from halfstep.core import checks, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
-from halfstep.jax import _transform
+from halfstep.jax import _precision, _transform
 from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout
 from halfstep.jax._opt_state import LossScaledState
@@ -35,7 +36,7 @@ class _Function(Model):
         optimizer: optax.GradientTransformation,
         has_aux: bool,
     ) -> None:
-        self._loss_fn, self._has_aux = loss_fn, has_aux
+        self.loss_fn, self._has_aux = loss_fn, has_aux
         self.optimizer = _transform.with_extra_args(optimizer)
         self.weights = Weights(params)
 
@@ -43,7 +44,7 @@ class _Function(Model):
         self, params: PyTree, state: PyTree, batch: Batch, key: jax.Array | None
     ) -> tuple[jax.Array, PyTree, Logs]:
         given = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
-        result = self._loss_fn(self.weights.whole(params), batch, **given)
+        result = self.loss_fn(self.weights.whole(params), batch, **given)
         expected = ["loss", *["state"] * (state is not None), *["logs"] * self._has_aux]
         values = result if isinstance(result, tuple) else (result,)
         if len(values) != len(expected):
@@ -72,8 +73,8 @@ class Trainer(Runner):
     from it are valid until the next step: copy those that you keep.
 
     Args:
-        loss_fn: `loss_fn(params, batch) -> loss`, the mean over the batch. It does its own casts
-            to float16. With `state` it takes `state=` and returns `(loss, state)`. With `key` it
+        loss_fn: `loss_fn(params, batch) -> loss`, the mean over the batch. Without `dtype` it does
+            its own casts. With `state` it takes `state=` and returns `(loss, state)`. With `key` it
             takes `key=`. With `has_aux` it returns a dict to log, last.
         params: A pytree. Its floating-point arrays are trained, and keep their shardings.
         optimizer: A plain Optax transformation, with any clipping chained in.
@@ -86,6 +87,7 @@ class Trainer(Runner):
         accumulation_steps: Split each batch into this many micro-batches.
         weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
             tokens. The update is then that of the whole batch. By default, rows.
+        dtype: `jnp.float16` or `jnp.bfloat16` runs a float32 `loss_fn` under `autocast`.
         batch_sharding: How to split batches across devices. By default, along the axis of the
             parameters' mesh that is called "data" or "batch", or else along its first.
         shard_optimizer_state: Split the optimizer's slots across the data-parallel devices.
@@ -105,13 +107,20 @@ class Trainer(Runner):
         retries: int = 0,
         accumulation_steps: int = 1,
         weight_fn: Callable[[Batch], jax.Array | float] | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
         batch_sharding: NamedSharding | None = None,
         shard_optimizer_state: bool = False,
     ) -> None:
         options = settings.StepOptions(sam, retries, accumulation_steps)
+        if dtype is not None and jnp.dtype(dtype) != jnp.float32:
+            loss_fn = _precision.autocast(loss_fn, dtype=dtype)
         model = self._function = _Function(loss_fn, params, optimizer, has_aux)
         model.weight_fn = checks.function("weight_fn", weight_fn)
         super().__init__(settings.choose_rule(rule), options, shard_optimizer_state)
+        if state is not None:
+            self._watch.advice = self._watch.advice._replace(
+                diagnose="halfstep.diagnose(trainer, batch)"
+            )
         weights = model.weights.of(params)
         if not jax.tree.leaves(weights):
             raise ValueError(
@@ -141,6 +150,10 @@ class Trainer(Runner):
 
         Trainer.register(KerasTrainer)  # It is a Trainer in all but how it is made.
         return KerasTrainer(model, **options)
+
+    def _halfstep_subject(self) -> tuple[PyTree, ...]:
+        """What `diagnose` is to try."""
+        return self.params, self._function.loss_fn, self.state, self._carry.key
 
     @property
     def params(self) -> PyTree:

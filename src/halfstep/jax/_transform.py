@@ -15,7 +15,7 @@ from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar, State, Tensor
 from halfstep.core.status import Status
 from halfstep.jax._opt_state import LossScaledState, Usage
-from halfstep.jax._weights import check_weights
+from halfstep.jax._weights import Weights, check_weights, holds_more_than_weights
 
 T = TypeVar("T")
 
@@ -199,18 +199,25 @@ def value_and_grad(fun: Callable[..., PyTree], *, has_aux: bool = False) -> Call
     """Like `jax.value_and_grad`, with the true loss and scaled gradients.
 
     The function that is returned takes `opt_state`, and then the arguments of `fun`. It
-    differentiates with respect to the first of those.
+    differentiates with respect to the first of those. Leaves that are not weights, as in an Equinox
+    module, get `None`.
     """
 
-    def scaled(params: PyTree, opt_state: PyTree, /, *args: object, **kwargs: object) -> PyTree:
-        value = fun(params, *args, **kwargs)
-        return scale_loss(value[0] if has_aux else value, opt_state), value
-
     def evaluate(opt_state: PyTree, params: PyTree, /, *args: object, **kwargs: object) -> PyTree:
-        grads, value = jax.grad(scaled, has_aux=True)(params, opt_state, *args, **kwargs)
+        def scaled(weights: PyTree) -> PyTree:
+            value = fun(split.whole(weights) if split else weights, *args, **kwargs)
+            return scale_loss(value[0] if has_aux else value, opt_state), value
+
+        split = Weights(params) if holds_more_than_weights(params) else None
+        grads, value = jax.grad(scaled, has_aux=True)(split.of(params) if split else params)
         return value, grads
 
     return evaluate
+
+
+def if_applied(opt_state: optax.OptState, new: PyTree, old: PyTree) -> PyTree:
+    """`new` if the step that gave `opt_state` was applied, and else `old`: for BatchNorm's state."""
+    return arrays.keep_finite_if(machine.was_applied(_scaler(opt_state)), old, new)
 
 
 def status(opt_state: optax.OptState) -> Status:

@@ -42,3 +42,7 @@ def named(params: PyTree) -> Iterator[tuple[str, PyTree]]:
 def check_weights(params: PyTree) -> None:
     half = [name for name, leaf in named(params) if getattr(leaf, "dtype", None) == jnp.float16]
     checks.no_float16_weights(half, "cast them with `.astype(jnp.float16)` inside the loss")
+
+
+def holds_more_than_weights(params: PyTree) -> bool:
+    return not all(_is_weight(leaf) or isinstance(leaf, float) for leaf in jax.tree.leaves(params))

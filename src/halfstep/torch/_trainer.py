@@ -133,6 +133,10 @@ class Trainer:
         logs = {name: torch.as_tensor(x).detach() * part.share for name, x in extra.items()}
         return {**logs, "loss": loss.detach()}
 
+    def _halfstep_subject(self) -> tuple[object, ...]:
+        """What `diagnose` is to try."""
+        return self.model, self._loss_fn, None, None
+
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
         return self._scaler.status()

@@ -15,7 +15,7 @@ from halfstep._patching import Patch
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import Function, Guard, Listener, Pairs, Poll
+from halfstep.keras._backends.base import Function, Guard, Pairs, Poll
 from halfstep.step.engine import Attempt, Logs
 
 T = TypeVar("T")
@@ -93,17 +93,7 @@ class Autodiff(base.Autodiff):
         with _ATTENTION.through(_compat.widened_attention) if on_cpu else contextlib.nullcontext():
             return jax.grad(pure)(_values(variables))
 
-    def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
-        def telling(listener: Listener, x: jax.Array) -> jax.Array:
-            if not arrays.is_traced(x):
-                listener(x)
-            return x
-
-        identity = jax.custom_vjp(lambda x: telling(on_value, x))
-        identity.defvjp(
-            lambda x: (telling(on_value, x), None), lambda _, g: (telling(on_gradient, g),)
-        )
-        return identity(tensor)
+    tap = staticmethod(arrays.tap)
 
 
 class Fit(base.Fit):

@@ -1,0 +1,46 @@
+"""Flax NNX modules, which change their variables in place."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import halfstep
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind the newest JAX.
+
+X = jax.random.normal(jax.random.key(0), (8, 4))
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first, self.culprit = (nnx.Linear(4, 4, rngs=rngs) for _ in range(2))
+        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(self.norm(self.culprit(self.first(x))))
+
+
+def loss(net, x):
+    return (net(x) - 1).mean() ** 2
+
+
+def test_autocast_passes_on_statistics_and_random_state():
+    def run(loss):
+        net, step = Net(), nnx.jit(nnx.value_and_grad(loss))
+        return [step(net, X)[0] for _ in range(3)], net.norm.var[...]
+
+    for actual, expected in zip(run(halfstep.jax.autocast(loss)), run(loss), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-2)
+
+
+def test_a_finding_names_the_layer_and_the_users_line():
+    net = Net()
+    net.culprit.kernel[...] *= 3e4
+    before = jnp.copy(net.norm.mean[...])
+    report = halfstep.diagnose(net, X * 50, loss)
+    assert report.culprits == ["culprit/dot_general"]
+    assert "test_nnx.py:" in report.findings[0].detail
+    assert (net.norm.mean[...] == before).all()
+    assert jnp.isfinite(halfstep.repair(loss, report)(net, X * 50))
