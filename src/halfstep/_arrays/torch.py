@@ -7,7 +7,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from halfstep.core import sam as sam_math
 from halfstep.core.state import Scalar
 from halfstep.step import randomness
+
+T = TypeVar("T")
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 """The ranks that decide together; `None` for all."""
@@ -37,6 +39,11 @@ def world_size(group: Group = None) -> int:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of the tensor, sharing its memory."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts of the tensor. Each of them has to ask."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def summed(tensor: Tensor) -> Tensor:
@@ -124,6 +131,14 @@ def sum_over_ranks(share: Tensor, group: Group = None) -> Tensor:
     if world_size(group) > 1:
         dist.all_reduce(share, group=group)
     return share
+
+
+def gather(value: T, group: Group = None) -> list[T]:
+    """Every rank's Python value."""
+    values = [value] * world_size(group)
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
+    return values
 
 
 def sam_squares(

@@ -17,6 +17,7 @@ class Advice(NamedTuple):
     diagnose: str = "halfstep.diagnose(model, batch, loss_fn)"
     whole_step: str = "halfstep.torch.Trainer(loss_fn, model, optimizer, {})"
     knows_loss: bool = True
+    heals: bool = False
 
 
 KERAS = Advice("halfstep.diagnose(model, batch)", "halfstep.keras.prepare(model, {})")
@@ -29,6 +30,8 @@ JAX = Advice(
     "halfstep.diagnose(params, batch, loss_fn)",
     "halfstep.jax.Trainer(loss_fn, params, optimizer, {})",
 )
+TRANSFORMERS = Advice("halfstep.diagnose(trainer)", "halfstep.transformers.prepare(trainer, {})")
+LIGHTNING = TORCH._replace(whole_step="halfstep.lightning.Precision({})")
 OPTAX = JAX._replace(knows_loss=False)
 
 BAD_LOSS = (
@@ -46,7 +49,10 @@ def bad_gradients(scale: float) -> str:
 
 
 def find_it(advice: Advice) -> str:
-    return f"Run {advice.diagnose} on a failing batch to find where it starts."
+    find = f"Run {advice.diagnose} on a failing batch to find where it starts."
+    if advice.heals:
+        return f"Healing is on, and could not train on these batches in float32 either. {find}"
+    return f"{find} If float16 is at fault, {advice.whole_step.format('heal=True')} repairs it as it runs."
 
 
 def warn_of_skips(
@@ -59,7 +65,7 @@ def warn_of_skips(
     else:
         cause, retrying = "gradient overflow", advice.whole_step.format("retries=4")
         fix = (
-            f"To run such a batch again at a lower scale, use {retrying}. "
+            f"To run such a batch again at a lower scale, use {retrying}. " * (not advice.heals)
             + ("" if advice.knows_loss else "A loss that is NaN or inf can look the same here. ")
             + find_it(advice)
         )

@@ -5,7 +5,7 @@ import math
 
 from halfstep.core import tally
 from halfstep.core.adaptive import blank_state
-from halfstep.core.rules import Backoff, Rule
+from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.state import (
     FLOAT_FIELDS,
     HOST,
@@ -135,6 +135,23 @@ def begin_retry(xp: Namespace, rule: Rule, state: State) -> State:
     return state._replace(
         scale=scale, outcome=outcome, skipped=state.skipped - 1, retried=state.retried + 1
     )
+
+
+def without_last_skip(xp: Namespace, state: State) -> State:
+    """Take back the count of the step that was just skipped, which is about to be healed."""
+    bad_loss = tally.value(state.outcome) == _NON_FINITE_LOSS
+    stalled = xp.where(bad_loss, tally.uncount(xp, state.stalled), state.stalled)
+    return state._replace(
+        skipped=state.skipped - 1,
+        outcome=xp.where(bad_loss, state.outcome, tally.uncount(xp, state.outcome)),
+        hopeless=maximum(xp, state.hopeless - 1, 0),
+        stalled=tally.with_value(stalled, 0),
+    )
+
+
+def after_float32_step(xp: Namespace, state: State) -> State:
+    """Count a step that was applied in float32. It says nothing about the scale."""
+    return _after_clean(xp, Fixed(1), state._replace(hopeless=0), 1.0)._replace(anchor=state.anchor)
 
 
 def summand(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:

@@ -61,10 +61,13 @@ class StepOptions:
     sam: SAM | None = None
     retries: int = 0
     accumulation_steps: int = 1
+    heal: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.sam, SAM | None):
             raise TypeError(f"`sam` must be halfstep.SAM(...) or None. Received: sam={self.sam!r}")
+        if not isinstance(self.heal, bool):
+            raise TypeError(f"`heal` must be True or False. Received: heal={self.heal!r}")
         for name, least in (("retries", 0), ("accumulation_steps", 1)):
             object.__setattr__(self, name, checks.count(name, getattr(self, name), least))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from halfstep.core import alarms, tally
 from halfstep.core.alarms import Advice
@@ -21,7 +21,15 @@ _CAUSES = {
 
 
 class StallError(RuntimeError):
-    """Training has stopped making progress, and no loss scale can cure it."""
+    """Training has stopped making progress, and no loss scale can cure it.
+
+    Attributes:
+        batch: A failing batch, where halfstep holds it; else `None`.
+        report: Its diagnosis, or `None`.
+    """
+
+    batch: Any = None
+    report: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Status:
         stalled: Whether the latest `stall_after` steps were all hopeless skips.
         cause: Why the latest step was skipped, or `None`.
         zero_steps: Applied steps in a row whose gradients were all zero.
+        healed_steps: Batches that float16 failed on, and that `heal=True` applied all the same.
     """
 
     scale: float
@@ -47,6 +56,7 @@ class Status:
     stalled: bool
     cause: str | None
     zero_steps: int = 0
+    healed_steps: int = 0
 
     _evidence = None  # The watch that read it, and the tallies of recent skips. Not a field.
 
@@ -72,7 +82,7 @@ class Watch:
 
     # Pickles from the first release lack these.
     advice = alarms.TORCH
-    _told_at = 0
+    healed_steps = _told_at = 0
 
     def __init__(self, advice: Advice = alarms.TORCH) -> None:
         self.advice, self._due, self._warned = advice, 0, False
@@ -93,6 +103,7 @@ class Watch:
             stalled=bool(tally.value(state.stalled)),
             cause=_CAUSES[outcome],
             zero_steps=int(state.zeros),
+            healed_steps=self.healed_steps,
         )
         recent = (tally.total(int(field)) for field in (state.outcome, state.stalled))
         vars(status).update(_evidence=(self, *recent))

@@ -20,12 +20,17 @@ _KEPT = 8  # A plan is verified on so many batches, and on as many more of those
 
 
 class Analysis:
-    """One diagnosis."""
+    """One diagnosis. Unless `thorough`, it asks only what is wrong with these training steps."""
 
-    def __init__(self, probe: Probe, progress: Progress | None = None) -> None:
+    def __init__(
+        self, probe: Probe, progress: Progress | None = None, thorough: bool = True
+    ) -> None:
+        self._thorough = thorough
         self._probe, self._runs = probe, Runs(probe, progress or (lambda *_: None))
         self._findings, self._notes = Findings(probe), list[str]()
-        self._modes = [True, False][not probe.has_loss : 1 + probe.has_modes]  # Whether training.
+        self._modes = [True, False][
+            not probe.has_loss : 1 + (thorough and probe.has_modes)
+        ]  # Whether training.
         self._cases: list[Case] = []
         self._first: list[Forward] = []  # Each case in float16, with the model as it is.
         self._batches = 0
@@ -39,7 +44,9 @@ class Analysis:
             search = Search(
                 self._runs, self._cases, Trial(frozenset(), self._first), self._findings
             )
-            trial = search.best(self._vanishing_epsilons(search.halves))
+            trial = search.best(
+                self._vanishing_epsilons(search.halves) if self._thorough else set()
+            )
         if trial is None:
             self._findings.point_out_casts()
         self._own_up(trial)
@@ -187,7 +194,9 @@ class Analysis:
             repaired_loss=_mean_loss([f.half for f in repaired]) if plan else None,
             gradient_error=max(errors, default=None),
             layers=tuple(self._ranges(full)),
-            structure=tuple((path, layer.kind) for path, layer in layers.items()),
+            structure=tuple(
+                (path, layer.kind) for path, layer in layers.items() if self._probe.has_structure
+            ),
             notes=tuple(dict.fromkeys(self._notes)),
             passes=self._runs.passes,
             float16_share=trial.float16_share if trial else None,

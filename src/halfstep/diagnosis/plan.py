@@ -61,7 +61,9 @@ class Plan:
     def __or__(self, other: "Plan") -> "Plan":
         """The layers of both, in the model's order, so that ranks agree however they merge."""
         structure = self.structure or other.structure
-        wanted = {*self.layers, *(other.located_in(structure) if structure else other).layers}
+        if self.structure and other.structure:
+            other = other.located_in(structure)
+        wanted = {*self.layers, *other.layers}
         order = {path: index for index, (path, _) in enumerate(structure)}
         return Plan(tuple(sorted(wanted, key=lambda path: (order.get(path, 0), path))), structure)
 

@@ -69,8 +69,9 @@ class Runs:
         finally:
             resume()
 
-    def reference(self, batch: Batch, training: bool) -> Case:
+    def reference(self, batch: Batch, training: bool, watching: bool = True) -> Case:
         case = Case(batch, self._trace("float32", 1.0, training), self.bookmark())
+        case.full.watching = watching
         self._run(case, case.full, None)
         return case
 

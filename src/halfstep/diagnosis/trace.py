@@ -103,6 +103,7 @@ class Trace:
         self.multiply_adds = collections.Counter[tuple[str, bool]]()  # By layer, and if in float16.
         self.raised: Raised | None = None
         self.narrow_at: str | None = None  # Where a float32 pass could not be kept to float32.
+        self.watching = True  # If not, only the loss and the weights' gradients are wanted.
         self.drew = False  # For `Event.random`.
         self._open: list[Event] = []
 
@@ -164,6 +165,9 @@ class Probe(abc.ABC):
 
     has_modes = True
     """Whether it can be run in evaluation mode as well as in training mode."""
+
+    has_structure = True
+    """Whether its layers are known whatever the batch, so that a plan can be placed by them."""
 
     loss_code: object = None
     """The user's loss function."""

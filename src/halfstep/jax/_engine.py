@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -52,6 +53,10 @@ class Model(abc.ABC):
     ) -> tuple[PyTree, PyTree]:
         """Apply true gradients. Return the new parameters and optimizer state."""
 
+    @abc.abstractmethod
+    def in_float32(self) -> AbstractContextManager[object]:
+        """A block in which `forward` is traced with nothing in half precision."""
+
     def commit(self, old: PyTree, new: PyTree, applied: Scalar, loss_finite: Scalar) -> PyTree:
         """The state to go on with."""
         return arrays.keep_finite_if(applied, old, new)
@@ -81,7 +86,8 @@ def step(
 ) -> tuple[Carry, Logs]:
     """One training step, as a pure function of its last two arguments."""
     key, step_key = (None, None) if carry.key is None else jax.random.split(carry.key)
-    engine = _JaxEngine(model, rule, layout, carry._replace(key=key))
+    engine = _JaxEngine(model, rule, layout, carry)
+    engine.carry = carry._replace(key=key)
     logs = program.run_step(engine, engine, options, _Part(batch, step_key))
     return engine.carry, logs
 
@@ -91,6 +97,7 @@ class _JaxEngine(Engine, Updater):
 
     def __init__(self, model: Model, rule: Rule, layout: Layout, carry: Carry) -> None:
         self._model, self.rule, self._layout, self.carry = model, rule, layout, carry
+        self._first_key = carry.key
 
     def _set(self, **parts: PyTree) -> None:
         self.carry = self.carry._replace(**parts)
@@ -161,6 +168,11 @@ class _JaxEngine(Engine, Updater):
         loss_finite = jnp.isfinite(result.logs["loss"])
         self._set(state=self._model.commit(before, self.carry.state, applied, loss_finite))
         return {**self._model.logs(self.carry.state), **result.logs}
+
+    def revoke_unless(self, applied: Scalar, before: PyTree) -> None:
+        new, old = (self.carry.state, self.carry.key), (before, self._first_key)
+        state, key = jax.tree.map(lambda a, b: a if a is b else jnp.where(applied, a, b), new, old)
+        self._set(state=state, key=key)
 
     def _wide(self, tree: PyTree) -> PyTree:
         return jax.tree.map(arrays.widen, self._model.differentiated(tree))

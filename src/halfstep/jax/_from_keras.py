@@ -16,7 +16,8 @@ from halfstep._arrays.jax import PyTree
 from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar
-from halfstep.core.status import Watch
+from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.trace import Probe
 from halfstep.jax._compiled import Compiled
 from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout
@@ -27,7 +28,7 @@ from halfstep.step.engine import Batch, Logs
 with _extras.frameworks_for("jax.Trainer.from_keras"):
     import keras
 
-    from halfstep.keras import _compat, _metrics
+    from halfstep.keras import _compat, _metrics, _policies, _precision, _probe
     from halfstep.keras._engine import has_own_step
     from halfstep.keras._optimizer import wrapped
     from halfstep.keras._scaler import is_overwritten
@@ -98,6 +99,9 @@ class _KerasModel(Model):
         metrics = jax.tree.map(functools.partial(jnp.where, counts), new.metrics, old.metrics)
         return _State(arrays.keep_finite_if(applied, old.weights, new.weights), new.seeds, metrics)
 
+    def in_float32(self) -> contextlib.AbstractContextManager[object]:
+        return _policies.in_float32(self._model)
+
     def logs(self, state: _State) -> Logs:
         with keras.StatelessScope(_pairs(self.state.metrics, state.metrics)):
             return _metrics.results(self._model)
@@ -143,7 +147,7 @@ class KerasTrainer(Runner):
             dataclasses.replace(saved or settings.StepOptions(), **options),
             shard_optimizer_state,
         )
-        self._complete, self._watch = False, Watch(alarms.FROM_KERAS)
+        self._complete, self._watch.advice = False, alarms.FROM_KERAS
         if model.built:
             self._read_model()
 
@@ -170,6 +174,10 @@ class KerasTrainer(Runner):
         layout = Layout(carry.params, batch_sharding)
         shardings = self._slot_shardings(layout, layout.of(opt_state), opt_state)
         self._settle(adapter, layout, carry, shardings)
+        self._compile_inference()
+
+    def _compile_inference(self) -> None:
+        adapter, layout = self._adapter, self._layout
         self._evaluate = Compiled(
             lambda c, batch: adapter.run(c[0], c[1], batch, training=False)[1],
             layout.mesh,
@@ -184,7 +192,7 @@ class KerasTrainer(Runner):
         )
 
     def __getattr__(self, name: str) -> PyTree:
-        if name in ("_carry", "_step"):
+        if name in ("_carry", "_steps"):
             raise ValueError("The model is not built. Build it first, or give the trainer a batch.")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -262,6 +270,15 @@ class KerasTrainer(Runner):
         content = formats.JAX_TRAINER.read(state_dict)
         state = self._carry.state._replace(**content.get("state", {}))
         self._replace(params=content.get("params"), opt_state=content.get("opt_state"), state=state)
+        self._load_healing(content)
+
+    def _probe(self) -> Probe:
+        self.sync()
+        return _probe.of_float16_model(self._keras_model)
+
+    def _apply(self, plan: Plan) -> None:
+        _precision.apply(self._keras_model, plan)
+        self._compile_inference()
 
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""

@@ -4,7 +4,7 @@ import difflib
 import functools
 import warnings
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,18 +34,48 @@ def autocast(fun: Function, *, dtype: Any = jnp.float16, float32: Collection[str
     """
     if not callable(fun):
         raise TypeError(f"`fun` must be a function. Received: fun={fun!r}")
-    if jnp.dtype(dtype) not in _operations.HALVES:
-        raise ValueError(f"`dtype` must be jnp.float16 or jnp.bfloat16. Received: dtype={dtype!r}")
     if isinstance(float32, str) or not all(isinstance(name, str) for name in float32):
         raise TypeError(f"`float32` must be a list of names. Received: float32={float32!r}")
-    return _rewritten(fun, lambda _: jnp.dtype(dtype), tuple(float32))
+    return Mixing.in_dtype(jnp.dtype(dtype)).keeping(float32).of(fun)
 
 
-def dtype_to_try(traced: Traced) -> Any:
+def _dtype_to_try(traced: Traced) -> Any:
     """float16, or `None` for a function that was cast by hand, which is run as it is written."""
     products = filter(_operations.is_product, _operations.everywhere_in(traced.closed.jaxpr))
     by_hand = any(eqn.invars[0].aval.dtype == jnp.float16 for eqn in products)
     return None if by_hand else jnp.dtype("float16")
+
+
+class Mixing(NamedTuple):
+    """How to rewrite a function: the dtype of its products, and what stays in float32."""
+
+    dtype: Callable[[Traced], Any]
+    float32: tuple[str, ...] = ()
+
+    @classmethod
+    def in_dtype(cls, dtype: Any) -> "Mixing":
+        """For `None`, the products stay as they are written."""
+        if dtype is not None and jnp.dtype(dtype) not in _operations.HALVES:
+            raise ValueError(
+                f"`dtype` must be jnp.float16 or jnp.bfloat16. Received: dtype={dtype!r}"
+            )
+        return cls(lambda _: None if dtype is None else jnp.dtype(dtype))
+
+    def keeping(self, names: Collection[str]) -> "Mixing":
+        return self._replace(float32=tuple(dict.fromkeys((*self.float32, *names))))
+
+    def of(self, fun: Function) -> Function:
+        @functools.wraps(fun, updated=())
+        def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            traced = Traced(fun, args, kwargs)
+            results = evaluate(traced, caster := Caster(self.dtype(traced), self.float32))
+            _check_names(self.float32, caster.met)
+            return traced.finish([*map(jnp.asarray, results)])
+
+        return mixed
+
+
+TO_TRY = Mixing(_dtype_to_try)
 
 
 def apply(fun: Function, plan: Plan) -> Function:
@@ -54,7 +84,7 @@ def apply(fun: Function, plan: Plan) -> Function:
             "In JAX, `repair` takes the loss function, and not its parameters: "
             f"loss_fn = halfstep.repair(loss_fn, report). Received: a {type(fun).__name__}"
         )
-    return _rewritten(fun, dtype_to_try, plan.layers)
+    return TO_TRY.keeping(plan.layers).of(fun)
 
 
 def carried_plan(fun: Function) -> None:
@@ -72,19 +102,6 @@ def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
         else value.array
         for value, v in zip(results, jaxpr.outvars, strict=True)
     ]
-
-
-def _rewritten(
-    fun: Function, choose: Callable[[Traced], Any], float32: tuple[str, ...]
-) -> Function:
-    @functools.wraps(fun, updated=())
-    def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        traced = Traced(fun, args, kwargs)
-        results = evaluate(traced, caster := Caster(choose(traced), float32))
-        _check_names(float32, caster.met)
-        return traced.finish([*map(jnp.asarray, results)])
-
-    return mixed
 
 
 def _check_names(float32: tuple[str, ...], met: set[str]) -> None:

@@ -1,5 +1,6 @@
 """Runs a JAX loss function for the diagnosis: step by step to watch it, then under `jit`."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,15 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis import lines
-from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Site, Trace
 from halfstep.jax import _compat, _operations, _precision
 from halfstep.jax._casting import Caster
+from halfstep.jax._precision import TO_TRY, Mixing
 from halfstep.jax._tracing import Split, Traced, path_name
 from halfstep.jax._walker import Equation, Place, Value
 
@@ -29,6 +31,8 @@ def _is_float(x: object) -> bool:
 
 
 def _numpy(x: jax.Array) -> np.ndarray:
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:  # All processes see the same.
+        x = multihost_utils.process_allgather(x, tiled=True)
     array = np.asarray(x)
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
@@ -139,15 +143,22 @@ class _Watcher(Caster):
 
 
 class ModelProbe(Probe):
-    pins_inherit, has_modes = True, False
+    pins_inherit, has_modes, has_structure = True, False, False
 
-    def __init__(self, params: PyTree, loss_fn: Callable[..., PyTree], **extras: PyTree) -> None:
+    def __init__(
+        self,
+        params: PyTree,
+        loss_fn: Callable[..., PyTree],
+        mixing: Mixing = TO_TRY,
+        **extras: PyTree,
+    ) -> None:
+        self._mixing, self.mesh = mixing, None
         self._params, self.loss_code = Split(params), loss_fn
         self._loss_fn, self._extras = loss_fn, _completed(loss_fn, extras)
         self._places = [i for i, x in enumerate(self._params.arrays) if _is_float(x)]
         self._names = [path_name(self._params.paths[i]) for i in self._places]
         self._users: dict[str, str] = {}  # The operation that uses each weight.
-        self._jitted: dict[object, Callable[..., PyTree]] = {}
+        self.jitted: dict[object, Callable[..., PyTree]] = {}  # A caller may keep it for the next.
         self.layers = {ROOT: Layer(ROOT, "", ROOT, None, False, False, (), False, None, None)}
 
     def add_layer(
@@ -203,13 +214,20 @@ class ModelProbe(Probe):
         return jax.grad(scaled, has_aux=True)([jnp.asarray(fixed[i]) for i in self._places])
 
     def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+        with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
+            self._run(batch, trace, float32)
+
+    def _run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
         def watched(*args: PyTree, **kwargs: PyTree) -> PyTree:
             traced = Traced(self._loss_fn, args, kwargs)
-            pins = [ROOT] if float32 is None else float32
-            watcher = _Watcher(self, trace, _precision.dtype_to_try(traced), pins)
+            pins = [ROOT] if float32 is None else [*self._mixing.float32, *float32]
+            watcher = _Watcher(self, trace, self._mixing.dtype(traced), pins)
             return traced.finish(_precision.evaluate(traced, watcher))
 
         others = Split((batch, self._extras))
+        if not trace.watching:
+            self._note(trace, *self._as_it_will_run(others, trace.scale, [ROOT]))
+            return
         self._note(
             trace,
             *self._value_and_grad(
@@ -221,12 +239,14 @@ class ModelProbe(Probe):
 
     def _as_it_will_run(self, others: Split, scale: float, float32: Collection[str]) -> PyTree:
         """XLA fuses and reorders operations, and so can overflow where they would not."""
-        repaired = _precision.apply(self._loss_fn, Plan(tuple(float32)))
+        repaired = self._mixing.keeping(float32).of(self._loss_fn)
 
         def step(given: PyTree, scale: float, fixed: PyTree) -> PyTree:
             return self._value_and_grad(repaired, others.join(given), scale, fixed)
 
-        jitted = self._jitted.setdefault((frozenset(float32), others.description), jax.jit(step))
+        jitted = self.jitted.setdefault(
+            (frozenset({*float32, *self._mixing.float32}), others.description), jax.jit(step)
+        )
         return jitted(others.arrays, scale, self._params.arrays)
 
     def _note(self, trace: Trace, gradients: list[jax.Array], loss: jax.Array) -> None:

@@ -1,6 +1,7 @@
 """The trainer: one compiled step for a loss function and an Optax optimizer."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,10 +13,14 @@ from halfstep._arrays.jax import PyTree
 from halfstep.core import checks, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
-from halfstep.jax import _precision, _transform
+from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.trace import ROOT
+from halfstep.jax import _transform
 from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout
 from halfstep.jax._opt_state import LossScaledState
+from halfstep.jax._precision import Mixing
+from halfstep.jax._probe import ModelProbe
 from halfstep.jax._runner import Runner
 from halfstep.jax._weights import Weights, check_weights
 from halfstep.step.engine import Batch, Logs
@@ -35,16 +40,31 @@ class _Function(Model):
         params: PyTree,
         optimizer: optax.GradientTransformation,
         has_aux: bool,
+        dtype: jax.typing.DTypeLike | None,
     ) -> None:
+        self.mixing, self._autocasts = Mixing.in_dtype(dtype), dtype is not None
         self.loss_fn, self._has_aux = loss_fn, has_aux
         self.optimizer = _transform.with_extra_args(optimizer)
         self.weights = Weights(params)
+
+    @property
+    def mixed_loss_fn(self) -> Callable[..., PyTree]:
+        is_rewritten = self._autocasts or self.mixing.float32
+        return self.mixing.of(self.loss_fn) if is_rewritten else self.loss_fn
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        mixing, self.mixing = self.mixing, self.mixing._replace(float32=(ROOT,))
+        try:
+            yield
+        finally:
+            self.mixing = mixing
 
     def forward(
         self, params: PyTree, state: PyTree, batch: Batch, key: jax.Array | None
     ) -> tuple[jax.Array, PyTree, Logs]:
         given = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
-        result = self.loss_fn(self.weights.whole(params), batch, **given)
+        result = self.mixed_loss_fn(self.weights.whole(params), batch, **given)
         expected = ["loss", *["state"] * (state is not None), *["logs"] * self._has_aux]
         values = result if isinstance(result, tuple) else (result,)
         if len(values) != len(expected):
@@ -84,6 +104,7 @@ class Trainer(Runner):
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         sam: Train with sharpness-aware minimization.
         retries: How often to run a batch again, at a lower scale, if it overflows.
+        heal: Repair the function whenever float16 fails on a batch that float32 can train on.
         accumulation_steps: Split each batch into this many micro-batches.
         weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
             tokens. The update is then that of the whole batch. By default, rows.
@@ -105,16 +126,17 @@ class Trainer(Runner):
         rule: Rule | None = None,
         sam: SAM | None = None,
         retries: int = 0,
+        heal: bool = False,
         accumulation_steps: int = 1,
         weight_fn: Callable[[Batch], jax.Array | float] | None = None,
         dtype: jax.typing.DTypeLike | None = None,
         batch_sharding: NamedSharding | None = None,
         shard_optimizer_state: bool = False,
     ) -> None:
-        options = settings.StepOptions(sam, retries, accumulation_steps)
-        if dtype is not None and jnp.dtype(dtype) != jnp.float32:
-            loss_fn = _precision.autocast(loss_fn, dtype=dtype)
-        model = self._function = _Function(loss_fn, params, optimizer, has_aux)
+        options = settings.StepOptions(sam, retries, accumulation_steps, heal)
+        dtype = None if dtype is None or jnp.dtype(dtype) == jnp.float32 else dtype
+        model = self._function = _Function(loss_fn, params, optimizer, has_aux, dtype)
+        self._compiled_probes: dict[object, Callable[..., PyTree]] = {}
         model.weight_fn = checks.function("weight_fn", weight_fn)
         super().__init__(settings.choose_rule(rule), options, shard_optimizer_state)
         if state is not None:
@@ -143,7 +165,7 @@ class Trainer(Runner):
         """A trainer for a Keras model on the JAX backend: its loss, metrics, optimizer and state.
 
         A batch is `(x, y)` or `(x, y, sample_weight)`. The options are `rule`, `sam`, `retries`,
-        `accumulation_steps`, `weight_fn` and `shard_optimizer_state`. The first three default to
+        `heal`, `accumulation_steps`, `weight_fn` and `shard_optimizer_state`. The first four default to
         the model's.
         """
         from halfstep.jax._from_keras import KerasTrainer
@@ -151,9 +173,22 @@ class Trainer(Runner):
         Trainer.register(KerasTrainer)  # It is a Trainer in all but how it is made.
         return KerasTrainer(model, **options)
 
+    def _probe(self) -> ModelProbe:
+        function, key = self._function, self._carry.key
+        key = None if key is None else jax.random.split(key)[1]  # That of the step that failed.
+        probe = ModelProbe(
+            self.params, function.loss_fn, function.mixing, state=self.state, key=key
+        )
+        probe.jitted, probe.mesh = self._compiled_probes, self._layout.mesh
+        return probe
+
+    def _apply(self, plan: Plan) -> None:
+        self._function.mixing = self._function.mixing.keeping(plan.layers)
+        self._compiled_probes.clear()
+
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""
-        return self.params, self._function.loss_fn, self.state, self._carry.key
+        return self.params, self._function.mixed_loss_fn, self.state, self._carry.key
 
     @property
     def params(self) -> PyTree:

@@ -50,7 +50,8 @@ class KerasEngine(Engine):
     def guard(self, run: Run) -> Logs:
         with self._carried.watching():
             logs = program.run_step(self, self._scaler, self._options, run)
-        return logs | {name: scalars.as_log(logs[name]) for name in program.SCALER_LOGS}
+        ours = logs.keys() & {*program.SCALER_LOGS, program.APPLIED}
+        return logs | {name: scalars.as_log(logs[name]) for name in ours}
 
     def gradients(self, batch: Run) -> Pass:
         call = StepCall(defers_update=self._options.sam is not None)
@@ -79,7 +80,7 @@ class KerasEngine(Engine):
         return Carried(self._model, self._has_own_step)
 
     def snapshot(self) -> _Snapshot:
-        repeats = self._options.retries or self._options.sam
+        repeats = self._options.retries or self._options.sam or self._options.heal
         rewind = state.bookmark_randomness(seeds_of(self._model)) if repeats else lambda: None
         return _Snapshot(self._carried.save(), SavedMetrics(self._model), rewind)
 
@@ -92,9 +93,13 @@ class KerasEngine(Engine):
         before.carried.keep_finite_if(applied)
         # SAM's metrics are those of its first pass, whatever became of the second.
         finite = _is_finite(result.logs["loss"]) if self._options.sam else result.loss_finite
+        finite = finite & applied if self._options.heal else finite  # The batch will run again.
         if control.may_hold(self.xp.logical_not(applied & finite)):
             return before.metrics.restore_unless(finite, applied, result.logs)
         return dict(result.logs)
+
+    def revoke_unless(self, applied: Scalar, before: _Snapshot) -> None:
+        control.run_if(self.xp.logical_not(applied), before.rewind, seeds_of(self._model))
 
     def sam_squares(self, sam: SAM, pairs: Pairs) -> tuple[Scalar, Scalar]:
         pairs = scaled_only(pairs)

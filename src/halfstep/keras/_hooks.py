@@ -14,14 +14,14 @@ from keras import ops
 from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
-from halfstep.core.state import State
-from halfstep.core.status import explain_with_weights
 from halfstep.keras import _compat
-from halfstep.keras._backends import Fit, replicas, scalars, state
+from halfstep.keras._backends import replicas, state
 from halfstep.keras._compat import Method
-from halfstep.keras._engine import KerasEngine, has_own_step
+from halfstep.keras._engine import has_own_step
 from halfstep.keras._scaler import Scaler
+from halfstep.keras._steps import TrainFunction
 from halfstep.step.engine import Logs
+from halfstep.step.healing import HEALED
 from halfstep.step.program import SCALER_LOGS
 
 Wrap: TypeAlias = Callable[[keras.Optimizer, Rule | None], keras.Optimizer]
@@ -47,6 +47,8 @@ def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes:
             scaler.adopt(old if old.applied + old.skipped else machine.start(rule), rule)
     scaler.options, scaler.model, model.optimizer = options, model, optimizer
     scaler.watch.advice = alarms.KERAS
+    if options.heal and model.steps_per_execution > 1:  # The host has to see each step.
+        model.steps_per_execution, model.test_function, model.predict_function = 1, None, None
     (hooks or _Hooks(model, wrap)).scaler = scaler
     model.train_function = None
 
@@ -63,11 +65,11 @@ def resume(model: keras.Model, wrap: Wrap, optimizer: keras.Optimizer) -> None:
 
 
 def _check(model: keras.Model, options: StepOptions) -> None:
-    if (options.sam or options.retries) and replicas.threads(model) > 1:
+    if (options.sam or options.retries or options.heal) and replicas.threads(model) > 1:
         raise ValueError(
-            "`sam` and `retries` do not work under a tf.distribute strategy with several replicas: "
-            "its threads cannot meet inside a loop, and it adds up gradients only in the update. "
-            "Leave them out, or use keras.distribution on the JAX or PyTorch backend."
+            "`sam`, `retries` and `heal` do not work under a tf.distribute strategy with several "
+            "replicas: its threads cannot meet inside a loop, and it adds up gradients only "
+            "in the update. Leave them out, or use keras.distribution on JAX or PyTorch."
         )
     if options.sam is None:
         return
@@ -139,33 +141,8 @@ class _Hooks:
             return method()
         assert self.scaler.options is not None
         _check(model, self.scaler.options)
-        fit = Fit(model, state)
-        engine = KerasEngine(fit, self.scaler, self.scaler.options)
-        step = fit.wrap_train_step(model.train_step, engine.guard)
-        # Keras takes the step when it makes the function; up to 3.15, in PyTorch, on each call.
-        with _compat.method_replaced(model, "train_step", step):
-            result = method(force=force)
-        function = _compat.method_replaced(model, "train_step", step)(model.train_function)
-        model.train_function = fit.wrap_train_function(function, self._poll)
-        return result
-
-    def _poll(self, logs: Logs, refresh: Callable[[], None]) -> None:
-        if SCALER_LOGS[0] not in logs:
-            raise ValueError(
-                "This model's make_train_function bypasses the step that halfstep guards. Have it "
-                "return `super().make_train_function()`, and customize `train_step` instead."
-            )
-
-        def read() -> State:
-            refresh()
-            return self.scaler.host_state()
-
-        def weights_are_finite() -> bool:
-            floats = (v for v in self._model.weights if keras.backend.is_float_dtype(v.dtype))
-            return not any(scalars.read(ops.any(ops.isnan(v.value * 0))) for v in floats)
-
-        steps, explain = self._model.steps_per_execution, explain_with_weights(weights_are_finite)
-        self.scaler.watch.after(steps, self.scaler.rule, read, explain)
+        model.train_function = TrainFunction(model, self.scaler, self.scaler.options, method)
+        return None
 
     def _train_on_batch(self, method: Method, *args: object, **kwargs: object) -> object:
         """Return what the model would without halfstep: its metrics alone."""
@@ -198,4 +175,4 @@ def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
 
 
 def _metrics_in(logs: Logs) -> Logs:
-    return {name: value for name, value in logs.items() if name not in SCALER_LOGS}
+    return {name: value for name, value in logs.items() if name not in (*SCALER_LOGS, HEALED)}

@@ -77,6 +77,13 @@ def use_float32(model: keras.Layer) -> None:
         _widen_inputs(layer)
 
 
+@contextlib.contextmanager
+def in_float32(model: keras.Layer) -> Iterator[None]:
+    with precision_kept(model), _compat.casts_to_float32():
+        use_float32(model)
+        yield
+
+
 def uses_float16(model: keras.Layer) -> bool:
     return any(layer.compute_dtype == "float16" for layer in _compat.all_layers(model))
 

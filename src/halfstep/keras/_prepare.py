@@ -21,7 +21,12 @@ _KEEP: Any = _Keep()
 
 
 def prepare(
-    model: Model, *, rule: Rule | None = None, sam: SAM | None = _KEEP, retries: int = _KEEP
+    model: Model,
+    *,
+    rule: Rule | None = None,
+    sam: SAM | None = _KEEP,
+    retries: int = _KEEP,
+    heal: bool = _KEEP,
 ) -> Model:
     """Make `fit` and `train_on_batch` safe in float16. Changes the model in place, and returns it.
 
@@ -35,9 +40,15 @@ def prepare(
         rule: How the scale moves; at first `halfstep.Adaptive()`, or the optimizer's own rule.
         sam: Train with sharpness-aware minimization; at first `None`.
         retries: How often to run a batch again, at a lower scale, if it overflows; at first 0.
+        heal: Repair the model whenever float16 fails on a batch that float32 can train on; at
+            first `False`. The logs then gain `healed_steps`.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
-    given = {name: x for name, x in {"sam": sam, "retries": retries}.items() if x is not _KEEP}
+    given = {
+        name: x
+        for name, x in {"sam": sam, "retries": retries, "heal": heal}.items()
+        if x is not _KEEP
+    }
     _hooks.protect(model, wrapped, rule, **given)
     return model

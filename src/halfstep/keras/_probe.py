@@ -120,12 +120,11 @@ class ModelProbe(Probe):
         """Set the dtypes, and put back those and all that a stateless scope does not cover."""
         model, buffers = self._model, state.buffers(self._model)
         with contextlib.ExitStack() as undo:
-            undo.enter_context(_policies.precision_kept(model))
             undo.callback(state.restore, buffers, state.copy(buffers))
             if float32 is None:
-                _policies.use_float32(model)
-                undo.enter_context(_compat.casts_to_float32())
+                undo.enter_context(_policies.in_float32(model))
             else:
+                undo.enter_context(_policies.precision_kept(model))
                 _policies.use_float16(model, float32)
             yield
 
@@ -160,7 +159,7 @@ class ModelProbe(Probe):
 
     def _watching(self, trace: Trace) -> contextlib.AbstractContextManager[None]:
         """Tap the layers' calls."""
-        paths = {id(layer): path for path, layer in self._by_path.items()}
+        paths = {id(layer): path for path, layer in self._by_path.items() if trace.watching}
 
         def tapped(event: Event, values: Batch) -> Batch:
             def tap(x: Tensor) -> Tensor:
@@ -195,3 +194,10 @@ class ModelProbe(Probe):
         with self._precision(() if half else None), keras.StatelessScope(collect_losses=True):
             outputs = self._by_path[path](ops.zeros(self._latest_input[path], "float32"))
         return next((measure(_numpy(x)) for x in tree.flatten(outputs) if _is_float(x)), None)
+
+
+def of_float16_model(model: keras.Model) -> ModelProbe:
+    """For healing, which must not turn float16 on in a model that has none."""
+    if not _policies.uses_float16(model):
+        raise NotImplementedError("The model does not compute in float16.")
+    return ModelProbe(model, None)

@@ -15,6 +15,7 @@ from halfstep.keras._backends import control, gradients, replicas, scalars
 from halfstep.keras._backends.base import Pairs
 from halfstep.keras._usage import Usage
 from halfstep.step.engine import Pass, Updater
+from halfstep.step.healing import Healer
 
 
 def is_overwritten(variable: keras.Variable) -> bool:
@@ -37,6 +38,7 @@ class Scaler(Updater):
         self.rule, self._inner, self.variables = rule, inner, _state.create(add_variable)
         self.state, self.usage = machine.start(rule), Usage()
         self.watch = Watch(alarms.KERAS_LOOP)
+        self.healer = Healer(self.watch)
         self.options: StepOptions | None = None  # Set by `prepare`, and saved with the optimizer.
         self.model: keras.Model | None = None
 

@@ -98,6 +98,10 @@ class Engine(abc.ABC):
     def commit(self, before: Snapshot, result: Pass, applied: Scalar) -> Logs:
         """Keep the new statistics only if `applied`, and return the logs. Random state moves on."""
 
+    @abc.abstractmethod
+    def revoke_unless(self, applied: Scalar, before: Snapshot) -> None:
+        """After `commit`: put back the random state and metrics too, for the batch to run again."""
+
     # SAM
 
     def look_ahead(self, differentiate: Differentiate, batch: Batch) -> Pass:

@@ -12,10 +12,14 @@ from halfstep.core.state import Scalar, select
 from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass, Snapshot, Updater
 
 SCALER_LOGS = ("loss_scale", "skipped_steps")
+APPLIED = "applied"  # A log for the healer, which takes it out again.
 
 
 def run_step(engine: Engine, updater: Updater, options: StepOptions, batch: Batch) -> Logs:
-    """Train on one batch: apply it, at a lower scale if need be, or else change nothing."""
+    """Train on one batch: apply it, at a lower scale if need be, or else change nothing.
+
+    With `heal`, the host waits for each step anyway, so retries are left to `healing.Healer`.
+    """
     differentiate, before = _differentiation(engine, options), engine.snapshot()
 
     def attempt(count: Scalar) -> tuple[Scalar, Logs]:
@@ -33,9 +37,12 @@ def run_step(engine: Engine, updater: Updater, options: StepOptions, batch: Batc
         state = updater.state
         logs = engine.commit(before, result, machine.was_applied(state))
         logs |= zip(SCALER_LOGS, (state.scale, state.skipped), strict=True)
+        if options.heal:
+            logs[APPLIED] = machine.was_applied(state)
+            engine.revoke_unless(logs[APPLIED], before)
         return machine.can_retry(state) & (count < options.retries), logs
 
-    return engine.loop(attempt) if options.retries else attempt(0)[1]
+    return engine.loop(attempt) if options.retries and not options.heal else attempt(0)[1]
 
 
 def update(updater: Updater, result: Pass) -> None:

@@ -70,6 +70,12 @@ def is_fully_sharded(module: nn.Module) -> bool:
     return isinstance(module, FSDPModule)
 
 
+def reshard(model: nn.Module) -> None:
+    """A forward pass with no backward one leaves FSDP2's outermost weights gathered."""
+    for module in filter(is_fully_sharded, model.modules()):
+        module.reshard()  # type: ignore[operator]
+
+
 def instances_of(cls: type[T]) -> list[T]:
     """All that exist. A scaler is given only optimizers, which do not lead back to their models."""
     return [x for x in gc.get_objects() if issubclass(type(x), cls)]

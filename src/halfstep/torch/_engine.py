@@ -92,6 +92,10 @@ class TorchEngine(Engine):
         before.carried.keep_finite_if(applied)
         return result.logs
 
+    def revoke_unless(self, applied: Scalar, before: _Snapshot) -> None:
+        if not applied:
+            before.rewind()
+
     def look_ahead(self, differentiate: Differentiate, batch: Part) -> Pass:
         accumulated = [p.grad for p in self._parameters]
         try:

@@ -88,7 +88,11 @@ def _blend(module: nn.Module) -> Tensor | None:
 @contextlib.contextmanager
 def tried(model: nn.Module, chosen: Collection[nn.Module], halved: bool) -> Iterator[None]:
     """The model as `repair` would leave it and, if `halved`, after `.half()`. All is undone."""
-    with _restored(model, lambda weight: halved or (bool(chosen) and _repair.can_widen(weight))):
+
+    def may_change(tensor: Tensor) -> bool:
+        return halved or (bool(chosen) and _repair.can_widen(tensor))
+
+    with _overrides_restored(model), _stand_ins(model, may_change):
         _pin(model, [*chosen])
         if halved:
             model.half()
@@ -96,41 +100,58 @@ def tried(model: nn.Module, chosen: Collection[nn.Module], halved: bool) -> Iter
 
 
 @contextlib.contextmanager
-def as_reference(model: nn.Module) -> Iterator[None]:
+def as_reference(model: nn.Module, frozen_only: bool = False) -> Iterator[None]:
     """Widen biases and recurrent layers, whose dtype is checked before any operation is run."""
     recurrent = {
         id(w) for m in model.modules() if isinstance(m, nn.RNNBase) for w in m.parameters()
     }
 
     def is_checked(weight: Tensor) -> bool:
+        if not isinstance(weight, nn.Parameter) or (frozen_only and weight.requires_grad):
+            return False
         return weight.dtype in HALVES and (weight.ndim < 2 or id(weight) in recurrent)
 
-    with _restored(model, is_checked) as stand_ins:
+    with _stand_ins(model, is_checked) as stand_ins:
         for weight in stand_ins:
             weight.data = weight.data.float()
         yield
 
 
 @contextlib.contextmanager
-def _restored(
+def _stand_ins(
     model: nn.Module, may_change: Callable[[Tensor], bool]
 ) -> Iterator[Collection[Tensor]]:
-    """Put back the overrides and tensors. Weights that may be converted get stand-ins meanwhile."""
-    weights = (w for w in model.parameters() if type(w) is nn.Parameter and may_change(w))
-    stand_ins = {id(w): nn.Parameter(w.data, w.requires_grad) for w in weights}
-    names, saved = (*_repair.OVERRIDES, *_FUSED_PATH), []
-    for module in model.modules():
-        tables = () if isinstance(module, torch.jit.ScriptModule) else _compat.tables(module)
-        own = {name: vars(module)[name] for name in names if name in vars(module)}
-        saved.append((vars(module), own, [(table, dict(table)) for table in tables]))
-        for table in tables:
-            table |= {name: stand_ins[id(w)] for name, w in table.items() if id(w) in stand_ins}
+    """Replace those weights and buffers with views, which can be converted without harm."""
+    chosen = (
+        t for t in (*model.parameters(), *model.buffers()) if type(t) in (Tensor, nn.Parameter)
+    )
+    views = {
+        id(t): nn.Parameter(t.data, t.requires_grad) if isinstance(t, nn.Parameter) else t.data
+        for t in chosen
+        if may_change(t)
+    }
+    with contextlib.ExitStack() as undo:
+        modules = (
+            m for m in model.modules() if views and not isinstance(m, torch.jit.ScriptModule)
+        )
+        for table in (table for module in modules for table in _compat.tables(module)):
+            own = {name: tensor for name, tensor in table.items() if id(tensor) in views}
+            undo.callback(table.update, own)
+            table |= {name: views[id(tensor)] for name, tensor in own.items()}
+        yield views.values()
+
+
+@contextlib.contextmanager
+def _overrides_restored(model: nn.Module) -> Iterator[None]:
+    names = (*_repair.OVERRIDES, *_FUSED_PATH)
+    saved = [
+        (vars(m), {name: vars(m)[name] for name in names if name in vars(m)})
+        for m in model.modules()
+    ]
     try:
-        yield stand_ins.values()
+        yield
     finally:
-        for attributes, own, copies in saved:
+        for attributes, own in saved:
             for name in names:
                 attributes.pop(name, None)
             attributes |= own
-            for table, copy in copies:
-                table |= copy

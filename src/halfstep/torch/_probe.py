@@ -24,7 +24,7 @@ def _floats(tree: Batch) -> list[Tensor]:
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:
-    tensor = arrays.local(tensor.detach())
+    tensor = arrays.whole(tensor.detach())
     tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
     return (tensor if tensor.itemsize > 2 else tensor.float()).cpu().numpy()
 
@@ -96,7 +96,7 @@ class ModelProbe(Probe):
 
     def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:
         for path, name, tensor in self._owned():
-            values = arrays.local(tensor.detach())
+            values = arrays.whole(tensor.detach())
             if values.numel() and values.itemsize > 1 and values.layout == torch.strided:
                 ends = torch.stack(values.aminmax())  # These say all that is asked.
                 array = ends.cpu().numpy() if ends.dtype == torch.float16 else _numpy(ends)
@@ -113,6 +113,8 @@ class ModelProbe(Probe):
         """The model in that mode and precision, with whatever a pass disturbs put back afterwards."""
         with contextlib.ExitStack() as undo:
             undo.callback(Carried(model).restore)
+            undo.callback(_compat.reshard, model)
+            _compat.reshard(model)
             # A model in train mode may keep some parts in eval mode on purpose.
             if not (trace.training and model.training):
                 for module in model.modules():
@@ -141,6 +143,7 @@ class ModelProbe(Probe):
         dtype = torch.float32 if float32 is None else None if self.has_loss else torch.float16
         batch = map_arrays(functools.partial(_private, dtype), batch)
         with self._running(self._model, trace, float32) as undo:
+            _set_gradients_aside(self._model.parameters(), undo)
             # The hooks go before the backward pass, where checkpointing would call them again.
             with contextlib.ExitStack() as hooks, self._autocast(float32 is not None):
                 self._watch(trace, hooks, _Taps(undo))
@@ -154,9 +157,7 @@ class ModelProbe(Probe):
 
     def _backward(self, loss: Tensor, trace: Trace, undo: contextlib.ExitStack) -> None:
         reached = (node.variable for node in graph_of(loss) if hasattr(node, "variable"))
-        for leaf in {*self._model.parameters(), *reached}:
-            undo.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
+        _set_gradients_aside(reached, undo)
         (arrays.widen(loss) * trace.scale).backward()
         for path, name, weight in self._owned():
             if isinstance(weight, nn.Parameter) and weight.grad is not None:
@@ -171,7 +172,7 @@ class ModelProbe(Probe):
         def leave(path: str, _: nn.Module, args: object, output: object) -> None:
             taps.tap(trace.leave(path), output)
 
-        for path, module in self._modules.items():
+        for path, module in self._modules.items() if trace.watching else ():
             if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
                 continue
             before, after = functools.partial(enter, path), functools.partial(leave, path)
@@ -187,6 +188,12 @@ class ModelProbe(Probe):
         with running, self._autocast(half):
             outputs = _floats(self._modules[path](zeros))
         return _measure(outputs[0]) if outputs else None
+
+
+def _set_gradients_aside(leaves: Iterable[Tensor], undo: contextlib.ExitStack) -> None:
+    for leaf in leaves:
+        undo.callback(setattr, leaf, "grad", leaf.grad)
+        leaf.grad = None
 
 
 def _outputs_of(model: nn.Module, inputs: Batch) -> list[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
@@ -16,6 +16,8 @@ from halfstep.core.rules import Rule
 from halfstep.core.state import FLOAT_FIELDS, HOST, Namespace, Observation, Scalar, State
 from halfstep.core.status import Explain, Status, Watch
 from halfstep.step.engine import Pass, Updater
+from halfstep.step.healing import Healer
+from halfstep.torch import _precision
 from halfstep.torch._compat import takes_scale
 from halfstep.torch._copies import Habits
 from halfstep.torch._ranks import Joins
@@ -75,6 +77,13 @@ class Scaler:
     @functools.cached_property
     def _joins(self) -> Joins:
         return Joins(self.host_state, self.replace)
+
+    @functools.cached_property
+    def healer(self) -> Healer:
+        return Healer(self._watch)
+
+    def advise(self, advice: alarms.Advice) -> None:
+        self._watch.advice = advice
 
     @functools.cached_property
     def habits(self) -> Habits:
@@ -201,7 +210,17 @@ class Scaler:
 
     def state_dict(self) -> dict[str, Any]:
         content = {"rule": settings.rule_to_dict(self.rule), "state": self.host_state()._asdict()}
+        if self._watch.healed_steps or self.healer.plan.layers:
+            content["healing"] = self.healer.state_dict()
         return formats.TORCH_SCALER.write(content)
+
+    def load_state_dict(self, saved: formats.Stored, model: nn.Module) -> None:
+        """Resume under the present rule, and repair the model as it was."""
+        state = self.parse(saved)[1]
+        self.healer.load_state_dict(
+            saved.get("healing"), functools.partial(_precision.apply, model)
+        )
+        self.replace(state)
 
     @staticmethod
     def parse(saved: formats.Stored) -> tuple[Rule, State]:

@@ -1,6 +1,6 @@
 """The trainer: one whole training step."""
 
-import functools
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,18 +15,19 @@ from halfstep._arrays.torch import Group
 from halfstep.core import checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
-from halfstep.core.status import Status, explain_with_weights
+from halfstep.core.status import Status
 from halfstep.step import interrupts, program
 from halfstep.step.engine import Batch, Logs
 from halfstep.torch import _batches, _scaler
 from halfstep.torch._engine import Part, TorchEngine, backward_zeros, loss_and_logs
+from halfstep.torch._patient import TorchPatient
 
 
 class Trainer:
     """One loss-scaled training step under autocast. The loop around it is yours.
 
-    A step waits on the device if there is a scheduler, `retries` or `weight_fn`, or if the
-    optimizer is not fused; otherwise only every `stall_after` steps.
+    A step waits on the device if there is a scheduler, `retries`, `heal` or `weight_fn`, or if
+    the optimizer is not fused; otherwise only every `stall_after` steps.
 
     Args:
         loss_fn: `loss_fn(model, batch)`. It returns the mean loss over the batch, or that and a
@@ -38,6 +39,7 @@ class Trainer:
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         sam: Train with sharpness-aware minimization.
         retries: How often to run a batch again, at a lower scale, if it overflows.
+        heal: Repair the model whenever float16 fails on a batch that float32 can train on.
         accumulation_steps: Split each batch into this many micro-batches.
         weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
             tokens. The update is then that of the whole batch, over all ranks. By default, rows.
@@ -58,6 +60,7 @@ class Trainer:
         rule: Rule | None = None,
         sam: SAM | None = None,
         retries: int = 0,
+        heal: bool = False,
         accumulation_steps: int = 1,
         weight_fn: Callable[[Batch], Tensor | float] | None = None,
         dtype: torch.dtype = torch.float16,
@@ -82,7 +85,7 @@ class Trainer:
         if clip_norm is not None:
             clip_norm = checks.number("clip_norm", clip_norm, 0, math.inf)
         self._clip_norm = clip_norm
-        self._options = settings.StepOptions(sam, retries, accumulation_steps)
+        self._options = settings.StepOptions(sam, retries, accumulation_steps, heal)
         self._scaler = _scaler.Scaler(settings.choose_rule(rule), process_group)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
@@ -92,25 +95,38 @@ class Trainer:
             halfstep.StallError: After `stall_after` hopeless skips in a row.
         """
         scaler, options, optimizer = self._scaler, self._options, self.optimizer
-        repeats = bool(options.retries or options.sam)
+        repeats = bool(options.retries or options.sam or options.heal)
         scaler.scale_on(self._device)
-        engine = TorchEngine(self.model, optimizer, self._backward, scaler, repeats)
-        must_know = options.retries > 0 or self.scheduler is not None
+        must_know = options.retries > 0 or options.heal or self.scheduler is not None
         updater = _scaler.TorchUpdater(scaler, optimizer, self._clip_norm, must_know)
+
+        def run(pieces: int) -> Logs:
+            steps = options.accumulation_steps * pieces
+            engine = TorchEngine(self.model, optimizer, self._backward, scaler, repeats)
+            divided = (
+                options if pieces == 1 else dataclasses.replace(options, accumulation_steps=steps)
+            )
+            return program.run_step(engine, updater, divided, self._divided(batch, steps))
+
+        def parts() -> list[Batch]:
+            steps, weigh = options.accumulation_steps, self._weight_fn
+            every = [part for part, _ in _batches.split(batch, steps)] if steps > 1 else [batch]
+            return [part for part in every if weigh is None or weigh(part)] or every
+
+        loss_fn = self._loss_fn if self._dtype == torch.float16 else None
+        patient = TorchPatient(self.model, optimizer, scaler, loss_fn, batch, parts, run, True)
         with interrupts.deferred():
-            logs = program.run_step(engine, updater, options, self._divided(batch))
+            logs = patient.step(options)
             if self.scheduler is not None and machine.was_applied(scaler.state):
                 self.scheduler.step()
-        weights = functools.partial(_scaler.parameters, optimizer)
-        scaler.poll(explain_with_weights(lambda: arrays.are_finite(weights(), scaler.ranks)))
+        patient.poll()
         return {name: torch.as_tensor(value) for name, value in logs.items()}
 
     @property
     def _device(self) -> torch.device:
         return self.optimizer.param_groups[0]["params"][0].device
 
-    def _divided(self, batch: Batch) -> Part:
-        steps = self._options.accumulation_steps
+    def _divided(self, batch: Batch, steps: int) -> Part:
         pieces = _batches.split(batch, steps) if steps > 1 else [(batch, 1)]
         total = sum(rows for _, rows in pieces)
         parts = [Part(data, rows / total, is_last=False) for data, rows in pieces]
@@ -142,12 +158,12 @@ class Trainer:
         return self._scaler.status()
 
     def state_dict(self) -> dict[str, Any]:
-        """The scaler's state. Save it beside those of the model, optimizer and scheduler."""
+        """The scaler's state and any repairs. Save it beside the model's and the optimizer's."""
         return self._scaler.state_dict()
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
-        """Resume from `state_dict`, under this trainer's rule."""
-        self._scaler.replace(self._scaler.parse(state_dict)[1])
+        """Resume from `state_dict`, under this trainer's rule, and with the repairs that it had."""
+        self._scaler.load_state_dict(state_dict, self.model)
 
 
 def _weighed(

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 from keras import Variable, ops
@@ -12,8 +12,7 @@ from keras import Variable, ops
 from halfstep.core import machine
 from halfstep.core.rules import Rule
 from halfstep.core.state import Namespace, Observation, Scalar, State, Tensor
-from halfstep.step import interrupts
-from halfstep.step.engine import Attempt, Logs, repeat_eagerly
+from halfstep.step.engine import Attempt, Batch, Logs, repeat_eagerly
 
 Pairs: TypeAlias = list[tuple[Tensor, Variable]]
 """Gradients with their variables."""
@@ -23,12 +22,10 @@ Run: TypeAlias = Callable[[], Logs]
 
 Guard: TypeAlias = Callable[[Run], Logs]
 
-Poll: TypeAlias = Callable[[Logs, Callable[[], None]], None]
-"""Takes a step's logs, and a function that brings the variables up to date."""
-
 Listener: TypeAlias = Callable[[Tensor], None]
 
 Function: TypeAlias = Callable[..., object]
+T = TypeVar("T")
 F = TypeVar("F", bound=Function)
 
 
@@ -156,6 +153,10 @@ class Replicas:
         """Whether `flag` holds everywhere. Unless `needed`, the local flag is answer enough."""
         return flag
 
+    def gather(self, value: T) -> list[T]:
+        """Each process's value, where each has a batch of its own."""
+        return [value]
+
     def variable_scope(self, model: keras.Model) -> contextlib.AbstractContextManager[object]:
         """The scope in which to create variables that go with the model's."""
         return contextlib.nullcontext()
@@ -202,16 +203,35 @@ class Fit:
         """A `train_step` that lets `guard` run the original."""
         return lambda data: guard(lambda: train_step(data))
 
-    def wrap_train_function(self, function: Callable[..., Logs], poll: Poll) -> Function:
-        """A `train_function` that polls after each call, and loses no weights to an exception."""
+    def turn(self, *arguments: Any) -> "Turn":
+        """One call of `train_function`, which was given those arguments."""
+        return Turn(self, arguments[-1])
 
-        def train_function(data: object) -> Logs:
-            with interrupts.deferred():
-                logs = function(data)
-            poll(logs, lambda: None)
-            return logs
 
-        return train_function
+class Turn:
+    """One call of `train_function`. It holds the batch if there is just one, to run it again."""
+
+    def __init__(self, fit: Fit, data: Any) -> None:
+        self.fit, self.data = fit, data
+        self.batch = self.take() if fit.model.steps_per_execution == 1 else None
+
+    def take(self) -> Batch:
+        return next(self.data)
+
+    def argument(self) -> object:
+        return self.data if self.batch is None else iter([self.batch])
+
+    def run(self, function: Callable[..., Any]) -> Logs:
+        return function(self.argument())
+
+    def refresh(self) -> None:
+        """Bring the variables up to date. Whatever is then assigned to them counts."""
+
+    def result(self, logs: Logs) -> object:
+        return logs
+
+    def abandon(self) -> None:
+        """See to it that an exception loses no weights."""
 
 
 def scope_of(variables: Sequence[Variable], values: Sequence[Tensor]) -> keras.StatelessScope:

@@ -15,7 +15,7 @@ from halfstep._patching import Patch
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import Function, Guard, Pairs, Poll
+from halfstep.keras._backends.base import Function, Guard, Pairs
 from halfstep.step.engine import Attempt, Logs
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class Autodiff(base.Autodiff):
 
 
 class Fit(base.Fit):
-    def _groups(self) -> tuple[list[Variable], ...]:
+    def groups(self) -> tuple[list[Variable], ...]:
         """The variables, laid out like the state of Keras's `train_step`."""
         model = self.model
         weights = model.trainable_variables, model.non_trainable_variables
@@ -109,7 +109,7 @@ class Fit(base.Fit):
                 again, logs = attempt(count)
                 return _values(variables), again, logs
 
-        variables = _flat(self._groups())
+        variables = _flat(self.groups())
         if not any(map(arrays.is_traced, _values(variables))):
             return super().loop(attempt)
         values, logs = arrays.repeat(pure, _values(variables))
@@ -124,7 +124,7 @@ class Fit(base.Fit):
             )
 
         def guarded(state: PyTree, data: PyTree) -> tuple[Logs, PyTree]:
-            groups = self._groups()
+            groups = self.groups()
 
             def run() -> Logs:
                 logs, new_state = train_step(tuple(map(_values, groups)), data)
@@ -136,14 +136,33 @@ class Fit(base.Fit):
 
         return guarded
 
-    def wrap_train_function(self, function: Callable[..., PyTree], poll: Poll) -> Function:
-        def train_function(state: PyTree, iterator: object) -> tuple[Logs, PyTree]:
-            logs, state = function(state, iterator)
-            try:
-                poll(logs, lambda: self.state.restore(_flat(self._groups()), _flat(state)))
-            except BaseException:
-                _compat.note_jax_state(self.model, state)
-                raise
-            return logs, state
+    def turn(self, *arguments: PyTree) -> base.Turn:
+        return _Turn(self, *arguments)
 
-        return train_function
+
+class _Turn(base.Turn):
+    """The state is in flight, and in the variables only once it is asked for."""
+
+    fit: Fit
+
+    def __init__(self, fit: Fit, state: PyTree, data: PyTree) -> None:
+        super().__init__(fit, data)
+        self._state = state
+
+    def _current(self) -> PyTree:
+        return self._state or tuple(map(_values, self.fit.groups()))
+
+    def run(self, function: Callable[..., PyTree]) -> Logs:
+        logs, self._state = function(self._current(), self.argument())
+        return logs
+
+    def refresh(self) -> None:
+        if self._state:
+            self.fit.state.restore(_flat(self.fit.groups()), _flat(self._state))
+            self._state = None
+
+    def result(self, logs: Logs) -> object:
+        return logs, self._current()
+
+    def abandon(self) -> None:
+        _compat.note_jax_state(self.fit.model, self._current())

@@ -12,8 +12,8 @@ from halfstep.core.sam import LIFT
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import F, Function, Guard, Listener, Pairs, Poll
-from halfstep.step.engine import Attempt, Logs
+from halfstep.keras._backends.base import F, Function, Guard, Listener, Pairs
+from halfstep.step.engine import Attempt, Batch, Logs
 
 T = TypeVar("T")
 
@@ -211,14 +211,25 @@ class Fit(base.Fit):
 
         return Control().opaque(build_first)
 
-    def wrap_train_function(self, function: Callable[..., Logs], poll: Poll) -> Function:
-        def recovering(iterator: object) -> Logs:
-            try:
-                return function(iterator)
-            except tf.errors.OpError:
-                if (backup := self._backup) and backup.in_use:
-                    self.state.restore(backup.variables, backup.values)
-                    backup.in_use.assign(False)
-                raise
+    def turn(self, *arguments: object) -> base.Turn:
+        return _Turn(self, *arguments)
 
-        return super().wrap_train_function(recovering, poll)
+    def give_back_weights(self) -> None:
+        if (backup := self._backup) and backup.in_use:
+            self.state.restore(backup.variables, backup.values)
+            backup.in_use.assign(False)
+
+
+class _Turn(base.Turn):
+    fit: Fit
+
+    def take(self) -> Batch:
+        if isinstance(self.data, tf.distribute.DistributedIterator):
+            return None
+        absent = tf.experimental.Optional
+        return keras.tree.map_structure(
+            lambda x: None if isinstance(x, absent) else x, next(self.data)
+        )
+
+    def abandon(self) -> None:
+        self.fit.give_back_weights()

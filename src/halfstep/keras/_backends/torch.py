@@ -13,7 +13,7 @@ from halfstep.core.state import HOST, Scalar
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
 from halfstep.keras._backends.base import F, Function, Guard, Listener, Pairs
-from halfstep.step.engine import Logs
+from halfstep.step.engine import Batch, Logs
 
 
 def _tensors(variables: Sequence[Variable | Tensor]) -> list[Tensor]:
@@ -121,6 +121,8 @@ class ModelState(base.ModelState):
 
 
 class Replicas(base.Replicas):
+    gather = staticmethod(arrays.gather)
+
     def all_hold(self, flag: Scalar, needed: Scalar) -> Scalar:
         if not needed or arrays.world_size() == 1:
             return flag
@@ -151,3 +153,14 @@ class Fit(base.Fit):
         # Dynamo is kept out of the guard, so the step inside it has to be compiled here.
         step = torch.compile(train_step) if _compat.uses_torch_compile(self.model) else train_step
         return Control().opaque(super().wrap_train_step(step, guard))
+
+    def turn(self, *arguments: object) -> base.Turn:
+        return _Turn(self, *arguments)
+
+
+class _Turn(base.Turn):
+    def take(self) -> Batch:
+        return self.data[0]
+
+    def argument(self) -> object:
+        return self.data

@@ -1,0 +1,122 @@
+"""A prepared model's `train_function`: it runs the guarded step, heals it, and looks for trouble."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import State, Tensor
+from halfstep.core.status import explain_with_weights
+from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.trace import Probe
+from halfstep.keras import _compat, _policies, _precision, _probe
+from halfstep.keras._backends import Fit, replicas, scalars, state
+from halfstep.keras._backends.base import Turn
+from halfstep.keras._engine import KerasEngine
+from halfstep.keras._scaler import Scaler
+from halfstep.step import interrupts
+from halfstep.step.engine import Batch, Logs
+from halfstep.step.patient import Patient, examining_stalls
+from halfstep.step.program import SCALER_LOGS
+
+
+class TrainFunction:
+    """`make` is Keras's own `make_train_function`."""
+
+    def __init__(
+        self, model: keras.Model, scaler: Scaler, options: StepOptions, make: _compat.Method
+    ) -> None:
+        self.model, self.scaler, self._options, self._make = model, scaler, options, make
+        self._fit = Fit(model, state)
+        self.functions = {False: self._guarded()}  # By whether it runs in float32.
+
+    def _guarded(self) -> Callable[..., Any]:
+        model, outer = self.model, self.model.train_function
+        engine = KerasEngine(self._fit, self.scaler, self._options)
+        step = self._fit.wrap_train_step(model.train_step, engine.guard)
+        # Keras takes the step when it makes the function; up to 3.15, in PyTorch, on each call.
+        with _compat.method_replaced(model, "train_step", step):
+            self._make(force=True)
+        function, model.train_function = model.train_function, outer
+        return _compat.method_replaced(model, "train_step", step)(function)
+
+    def run(self, turn: Turn, float32: bool = False) -> Logs:
+        if float32 not in self.functions:
+            turn.refresh()
+            self.functions[float32] = self._guarded()
+        with _policies.in_float32(self.model) if float32 else contextlib.nullcontext():
+            logs = turn.run(self.functions[float32])
+        if SCALER_LOGS[0] not in logs:
+            raise ValueError(
+                "This model's make_train_function bypasses the step that halfstep guards. Have it "
+                "return `super().make_train_function()`, and customize `train_step` instead."
+            )
+        return logs
+
+    def __call__(self, *arguments: object) -> object:
+        turn, scaler = self._fit.turn(*arguments), self.scaler
+        patient = _KerasPatient(self, turn)
+        try:
+            with interrupts.deferred():
+                if self._options.heal:
+                    logs = scaler.healer.step(patient, scaler.rule, self._options.retries)
+                else:
+                    logs = self.run(turn)
+            with examining_stalls(lambda: None if turn.batch is None else patient):
+                explain = explain_with_weights(self._weights_are_finite)
+                steps = self.model.steps_per_execution
+                scaler.watch.after(steps, scaler.rule, lambda: patient.state, explain)
+        except BaseException:
+            turn.abandon()
+            raise
+        return turn.result(logs)
+
+    def _weights_are_finite(self) -> bool:
+        floats = (v for v in self.model.weights if keras.backend.is_float_dtype(v.dtype))
+        return not any(scalars.read(ops.any(ops.isnan(v.value * 0))) for v in floats)
+
+
+class _KerasPatient(Patient):
+    gather = staticmethod(replicas.gather)  # type: ignore[assignment]
+
+    def __init__(self, function: TrainFunction, turn: Turn) -> None:
+        self._function, self._turn, self.batch = function, turn, turn.batch
+
+    @property
+    def state(self) -> State:
+        self._turn.refresh()
+        return self._function.scaler.host_state()
+
+    @state.setter
+    def state(self, new: State) -> None:
+        self._turn.refresh()
+        self._function.scaler.state = new
+
+    def attempt(self, float32: bool = False, pieces: int = 1) -> Logs:
+        return self._function.run(self._turn, float32)
+
+    def micro_batches(self, pieces: int) -> list[Batch]:
+        def piece(index: int, x: Tensor) -> Tensor:
+            return x if x is None else x[index * rows // count : (index + 1) * rows // count]
+
+        rows = len(keras.tree.flatten(self.batch)[0])
+        if (count := min(pieces, rows)) == 1:
+            return [self.batch]
+        return [
+            keras.tree.map_structure(functools.partial(piece, i), self.batch) for i in range(count)
+        ]
+
+    def probe(self) -> Probe:
+        self._turn.refresh()
+        return _probe.of_float16_model(self._function.model)
+
+    def repair(self, plan: Plan) -> None:
+        model = self._function.model
+        running = model.train_function
+        _precision.apply(model, plan)
+        model.train_function = running  # `fit` goes on calling it.
+        self._function.functions.clear()
