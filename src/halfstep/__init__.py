@@ -1,7 +1,7 @@
 """Safe, nearly free float16 training for Keras 3, JAX and PyTorch.
 
-Importing this package imports no framework. The front ends are `halfstep.keras`, `halfstep.jax`
-and `halfstep.torch`.
+Importing this package imports no framework. The front ends are `halfstep.keras`, `halfstep.jax`,
+`halfstep.torch`, `halfstep.transformers` and `halfstep.lightning`.
 """
 
 import importlib as _importlib
@@ -29,6 +29,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    if name in ("jax", "keras", "torch"):
+    if name in ("jax", "keras", "lightning", "torch", "transformers"):
         return _importlib.import_module(f"halfstep.{name}")
     raise AttributeError(f"module 'halfstep' has no attribute {name!r}")

@@ -29,7 +29,7 @@ def _front_end(model: object) -> str:
 
 def diagnose(
     model: object,
-    batch: Batch,
+    batch: Batch = None,
     loss_fn: Callable[..., object] | None = None,
     *,
     max_batches: int | None = _Default(8),
@@ -44,7 +44,7 @@ def diagnose(
 
     Args:
         model: A Keras model, a PyTorch module, the parameters of a JAX loss function, or a
-            trainer, which brings its own `loss_fn`.
+            trainer, which brings its own `loss_fn` and, if it is one of Transformers, its data.
         batch: One batch; for Keras, `(x, y)` or `(x, y, sample_weight)`. For several, a list, an
             iterator or a data loader. With no loss, the model's input, or a tuple or dict of them.
         loss_fn: For PyTorch and JAX, `loss_fn(model, batch)`, as the trainers take. For Keras, a
@@ -60,6 +60,12 @@ def diagnose(
     if subject := getattr(type(model), "_halfstep_subject", None):
         model, own_loss_fn, state, key = subject(model)
         loss_fn = loss_fn or own_loss_fn
+    if any(cls.__module__ == "transformers.trainer" for cls in type(model).__mro__):
+        batch = model.get_train_dataloader() if batch is None else batch  # type: ignore[attr-defined]
+        model, own_loss_fn = importlib.import_module("halfstep.torch._compat").subject_of(model)
+        loss_fn = loss_fn or own_loss_fn
+    if batch is None:
+        raise TypeError("`diagnose` needs a batch. Only a Transformers trainer brings its own.")
     front_end = _front_end(model)
     if front_end == "keras" and hasattr(loss_fn, "shape"):  # Called like `fit`, with x and y.
         batch, loss_fn = (batch, loss_fn), None

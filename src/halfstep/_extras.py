@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_EXTRA_OF = {"optax": "jax", "jaxlib": "jax"} | {
-    name: name for name in ("jax", "keras", "tensorflow", "torch")
+_EXTRA_OF = {"optax": "jax", "jaxlib": "jax", "accelerate": "transformers"} | {
+    name: name for name in ("jax", "keras", "lightning", "tensorflow", "torch", "transformers")
 }
 
 

@@ -1,7 +1,8 @@
-"""Temporary changes to a framework that stay safe when threads overlap."""
+"""Changes to a framework: to one object, or temporary ones that stay safe when threads overlap."""
 
 import contextlib
 import contextvars
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -54,3 +55,22 @@ class Patch:
         with self._installed, contextlib.ExitStack() as undo:
             undo.callback(self._detour.reset, self._detour.set(detour))
             yield
+
+
+def wrap_method(owner: object, name: str, hook: Callable[..., object]) -> None:
+    """Pass a method of this one object to `hook`, as its first argument."""
+    method = getattr(owner, name)
+    vars(owner)[name] = functools.wraps(method)(functools.partial(hook, method))
+
+
+@contextlib.contextmanager
+def method_replaced(owner: object, name: str, method: Callable[..., object]) -> Iterator[None]:
+    """Override a method of this one object, for the block."""
+    own = vars(owner).get(name)
+    vars(owner)[name] = method
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if own is not None:
+            vars(owner)[name] = own

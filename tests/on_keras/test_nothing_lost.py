@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import keras
+import numpy as np
 import pytest
 from keras import layers, ops, optimizers
 from support import problem
@@ -84,10 +85,11 @@ class OwnStep(keras.Model):
         return logs
 
     def everything(self):
-        return values([*self.weights, *self.others[0].variables])
+        return values([*self.weights, *self.others[0].inner_optimizer.variables])
 
 
 @pytest.mark.backends("tensorflow", "torch")
+@pytest.mark.filterwarnings("ignore:train_step does not call")
 def test_an_own_step_that_moves_weights_or_other_optimizers_is_rolled_back():
     def train(batches, rule, retries=0):
         model = prepare(compiled(OwnStep()), rule=rule, retries=retries)
@@ -96,11 +98,10 @@ def test_an_own_step_that_moves_weights_or_other_optimizers_is_rolled_back():
         return model
 
     clean = train([batch(0), batch(1)], Fixed(256))
-    skipped = train([bad_batch(), batch(0), batch(size=2.0**30), batch(1)], Fixed(256))
-    retried = train([batch(0), batch(1)], Backoff(2.0**24, backoff_factor=2.0**-8), retries=2)
-    assert retried.optimizer.status().retried_steps == 2
+    skipped = train([bad_batch(), batch(0), bad_batch(np.inf), batch(1)], Fixed(256))
     assert_same_bits(skipped.everything(), clean.everything())
-    assert_same_bits(retried.everything(), clean.everything())
+    with pytest.raises(ValueError, match="`others_0` would step twice"):
+        train([], Fixed(256), retries=2)
 
 
 @pytest.mark.backends("jax")

@@ -212,7 +212,6 @@ def test_a_users_own_train_step_is_guarded_and_retried():
         ({"scales": False}, "without calling"),
         ({"applies": 0}, "never applies"),
         ({"applies": 2}, "more than once"),
-        ({"key": "error"}, "does not log 'loss'"),
     ],
 )
 def test_a_train_step_that_cannot_be_guarded_is_refused(fault, message):

@@ -2,25 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import keras
 
+from halfstep import _patching
 from halfstep.core.state import Scalar, Tensor
-from halfstep.keras import _compat
+from halfstep.keras import _compat, _others
 from halfstep.keras._backends import state
-
-
-def _other_optimizers(model: keras.Model) -> list[keras.Optimizer]:
-    """Those that the model or its layers hold, alone or in a list or a dict."""
-    found = {}
-    for layer in _compat.all_layers(model):
-        for value in vars(layer).values():
-            held = value.values() if isinstance(value, dict) else value
-            for item in held if isinstance(value, dict | list | tuple) else [value]:
-                if isinstance(item, keras.Optimizer) and item is not model.optimizer:
-                    found[id(item)] = item
-    return [*found.values()]
+from halfstep.keras._scaler import Scaler
 
 
 class Saved:
@@ -39,17 +29,24 @@ class Saved:
     def restore(self) -> None:
         state.restore(self.variables, self._values)
 
-    def keep_finite_if(self, applied: Scalar) -> None:
-        state.keep_finite_if(applied, self.variables, self._values)
+    def keep_finite_if(self, applied: Scalar, own: Mapping[int, Scalar] | None = None) -> None:
+        """`own` has other conditions for some of the variables, by their `id`."""
+        conditions = [(own or {}).get(id(v), applied) for v in self.variables]
+        for condition in {id(c): c for c in conditions}.values():
+            chosen = [i for i, c in enumerate(conditions) if c is condition]
+            state.keep_finite_if(
+                condition, *([x[i] for i in chosen] for x in (self.variables, self._values))
+            )
 
 
 class Carried:
     """Keras's step changes only the layers' state. A model's own may move any weight itself."""
 
-    def __init__(self, model: keras.Model, has_own_step: bool) -> None:
+    def __init__(self, model: keras.Model, has_own_step: bool, guarded: Collection[Scaler]) -> None:
         self._model, self._has_own_step = model, has_own_step
         self._statistics = [*_compat.layer_state(model), *state.buffers(model)]
-        self._optimizers = _other_optimizers(model) if has_own_step else []
+        held = (held.optimizer for held in _others.held_by(model) if has_own_step)
+        self._optimizers = [o for o in held if getattr(o, "scaler", None) not in guarded]
         self._latest = Saved()
 
     def save(self) -> Saved:
@@ -73,7 +70,7 @@ class Carried:
             undo.callback(setattr, self, "_latest", Saved())
             for optimizer in (o for o in self._optimizers if not o.built):
                 hook = functools.partial(build, optimizer.build, optimizer)
-                undo.enter_context(_compat.method_replaced(optimizer, "build", hook))
+                undo.enter_context(_patching.method_replaced(optimizer, "build", hook))
             yield
 
 

@@ -17,7 +17,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.random.seed_generator import global_seed_generator
 
-from halfstep._patching import Patch
+from halfstep._patching import Patch, wrap_method
 from halfstep.core.formats import Stored
 from halfstep.core.state import Tensor
 from halfstep.step import interrupts
@@ -222,6 +222,11 @@ def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None
     Model.compile_from_config = compile_from_config
 
 
+def are_of_one_trace(a: Tensor, b: Tensor) -> bool:
+    """JAX has no public way to ask whether a traced value has outlived its trace."""
+    return not hasattr(a, "_trace") or a._trace is getattr(b, "_trace", None)
+
+
 def note_jax_state(model: Model, state: Sequence[object]) -> None:
     """Replace the groups of values that `jax_state_sync` will give to the variables."""
     model._jax_state = dict(zip(model._jax_state or (), state, strict=False))
@@ -270,25 +275,6 @@ def keep_jax_state(model: Model) -> None:
 
 def uses_torch_compile(model: Model) -> bool:
     return (getattr(model, "_use_torch_compile", None) or model._should_torch_compile)()  # To 3.15.
-
-
-def wrap_method(owner: object, name: str, hook: Method) -> None:
-    """Pass a method of this one object to `hook`. `fit` has no hook that wraps a training step."""
-    method = getattr(owner, name)
-    vars(owner)[name] = functools.wraps(method)(functools.partial(hook, method))
-
-
-@contextlib.contextmanager
-def method_replaced(owner: object, name: str, method: Method) -> Iterator[None]:
-    """Override a method of this one object, for the block."""
-    own = vars(owner).get(name)
-    vars(owner)[name] = method
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if own is not None:
-            vars(owner)[name] = own
 
 
 def set_class(layer: Layer, subclass: type) -> None:

@@ -43,27 +43,62 @@ class KerasEngine(Engine):
 
     xp = scalars.xp
 
-    def __init__(self, fit: Fit, scaler: Scaler, options: StepOptions) -> None:
+    def __init__(
+        self, fit: Fit, scaler: Scaler, options: StepOptions, others: dict[str, Scaler]
+    ) -> None:
+        self._others = others
         self._fit, self._model, self._scaler, self._options = fit, fit.model, scaler, options
         self._has_own_step = has_own_step(fit.model)
 
     def guard(self, run: Run) -> Logs:
         with self._carried.watching():
+            if self._others:
+                return self._guard_several(run)
             logs = program.run_step(self, self._scaler, self._options, run)
         ours = logs.keys() & {*program.SCALER_LOGS, program.APPLIED}
         return logs | {name: scalars.as_log(logs[name]) for name in ours}
+
+    def _guard_several(self, run: Run) -> Logs:
+        """Each optimizer decides for itself, and for its weights. The rest is kept if any stepped."""
+        scalers = {"": self._scaler, **self._others}
+        calls = {name: StepCall(defers_update=False, name=name or None) for name in scalers}
+        before, states = self.snapshot(), {name: scaler.state for name, scaler in scalers.items()}
+        with contextlib.ExitStack() as stack:
+            for name, scaler in scalers.items():
+                if name and self._fit.is_stateless:
+                    calls[name].values = [v.value for v in scaler.variables]
+                stack.enter_context(scaler.usage.during(calls[name]))
+            logs = _checked(run(), any(call.applied for call in calls.values()))
+        finite, any_applied, own, ours = _logs_are_finite(logs), False, dict[int, Scalar](), {}
+        for name, scaler in ((n, s) for n, s in scalers.items() if calls[n].applied):
+            if calls[name].values:
+                state.restore(scaler.variables, calls[name].values)
+            if not name:
+                self._blame_loss(states[name], self._loss_is_finite(calls[name], logs))
+            after = scaler.state
+            any_applied |= (applied := after.applied > states[name].applied)
+            for key in map(id, calls[name].variables):
+                own[key] = own[key] | applied if key in own else applied
+            names = (f"{name}_" * bool(name) + log for log in program.SCALER_LOGS)
+            ours |= zip(names, map(scalars.as_log, (after.scale, after.skipped)), strict=True)
+        before.carried.keep_finite_if(any_applied, own)
+        if control.may_hold(self.xp.logical_not(any_applied & finite)):
+            logs = before.metrics.restore_unless(finite, any_applied, logs)
+        return logs | ours
 
     def gradients(self, batch: Run) -> Pass:
         call = StepCall(defers_update=self._options.sam is not None)
         before = None if call.defers_update else self._scaler.state
         with self._scaler.usage.during(call):
-            logs = batch()
-        if not call.applied and self._has_own_step:
-            raise refusal("never applies gradients")
-        if not isinstance(logs, dict) or "loss" not in logs:
-            raise refusal("does not log 'loss'")
-        finite = _is_finite(logs["loss"])
+            logs = _checked(batch(), call.applied or not self._has_own_step)
+        finite = self._loss_is_finite(call, logs)
         return Pass(call.gradients, logs, self._blame_loss(before, finite) if before else finite)
+
+    def _loss_is_finite(self, call: StepCall, logs: Logs) -> Scalar:
+        if "loss" in logs and not self._others:
+            return _is_finite(logs["loss"])
+        seen = self._scaler.seen_loss_finite(call)
+        return _logs_are_finite(logs) if seen is True and self._fit.is_stateless else seen
 
     def _blame_loss(self, before: State, loss_finite: Scalar) -> Scalar:
         """The optimizer saw only gradients. If a bad loss caused its skip, spare the scale."""
@@ -77,7 +112,7 @@ class KerasEngine(Engine):
 
     @functools.cached_property
     def _carried(self) -> Carried:
-        return Carried(self._model, self._has_own_step)
+        return Carried(self._model, self._has_own_step, [self._scaler, *self._others.values()])
 
     def snapshot(self) -> _Snapshot:
         repeats = self._options.retries or self._options.sam or self._options.heal
@@ -124,6 +159,19 @@ def _ascend(sam: SAM, pairs: Pairs, stride: Stride, finite: Scalar) -> None:
             weight, gradient = _widened(variable, gradient)
             moved = weight + sam_math.ascent(sam, weight, gradient, stride)
             variable.assign(scalars.xp.where(finite, moved, weight))
+
+
+def _checked(logs: Logs, applied: bool) -> Logs:
+    if not applied:
+        raise refusal("never applies gradients")
+    if not isinstance(logs, dict):
+        raise refusal("returns no dict")
+    return logs
+
+
+def _logs_are_finite(logs: Logs) -> Scalar:
+    losses = [ops.all(ops.isfinite(x)) for name, x in logs.items() if "loss" in name.lower()]
+    return scalars.read(ops.all(ops.stack(losses))) if losses else True
 
 
 def _is_finite(value: Tensor) -> Scalar:

@@ -11,15 +11,17 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
+from halfstep import _patching
 from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
-from halfstep.keras import _compat
-from halfstep.keras._backends import replicas, state
+from halfstep.keras import _compat, _others
+from halfstep.keras._backends import Fit, replicas, state
 from halfstep.keras._compat import Method
 from halfstep.keras._engine import has_own_step
 from halfstep.keras._scaler import Scaler
 from halfstep.keras._steps import TrainFunction
+from halfstep.keras._usage import refusal
 from halfstep.step.engine import Logs
 from halfstep.step.healing import HEALED
 from halfstep.step.program import SCALER_LOGS
@@ -31,6 +33,8 @@ _HOOKS = "_halfstep_hooks"
 
 
 def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes: Any) -> None:
+    if model.compiled and model.optimizer is None and any(_others.held_by(model)):
+        model.optimizer = keras.optimizers.SGD()  # It takes no step, and keeps the settings.
     if not model.compiled or model.optimizer is None:
         raise ValueError(
             "halfstep.keras.prepare needs a model with an optimizer. Call "
@@ -45,12 +49,49 @@ def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes:
         if rule is not None and settings.choose_rule(rule) != scaler.rule:
             old = scaler.host_state()
             scaler.adopt(old if old.applied + old.skipped else machine.start(rule), rule)
+        others = _guard_others(model, optimizer, wrap, options)
     scaler.options, scaler.model, model.optimizer = options, model, optimizer
     scaler.watch.advice = alarms.KERAS
     if options.heal and model.steps_per_execution > 1:  # The host has to see each step.
         model.steps_per_execution, model.test_function, model.predict_function = 1, None, None
-    (hooks or _Hooks(model, wrap)).scaler = scaler
+    hooks = hooks or _Hooks(model, wrap)
+    hooks.scaler, hooks.others = scaler, others
     model.train_function = None
+
+
+def _guard_others(
+    model: keras.Model, main: keras.Optimizer, wrap: Wrap, options: StepOptions
+) -> dict[str, keras.Optimizer]:
+    """Give each of the other optimizers that its step may use a loss scale of its own."""
+    if not has_own_step(model):
+        return {}
+    names = _others.names_in_step(model)
+    if not names & {"scale_loss", "train_step"}:
+        raise refusal("applies gradients without calling `self.optimizer.scale_loss(loss)`")
+    held = [each for each in _others.held_by(model) if each.attribute in names]
+    wrappers = {id(x): main for x in (main, main.inner_optimizer, model.optimizer)}
+    # A layer's own compiled optimizer is most often idle, as a teacher's is.
+    used = [x for x in held if id(x.optimizer) not in wrappers and x.attribute != "optimizer"]
+    reruns = options.retries or options.heal
+    if used and reruns:
+        raise ValueError(
+            f"`retries` and `heal` run the step again, so `{used[0].name}` would step twice on one "
+            "batch. With several optimizers, leave them out."
+        )
+    if used and Fit.is_stateless and keras.distribution.distribution():
+        raise ValueError("Under keras.distribution, `fit` on JAX has room for only one optimizer.")
+    if fixed := [each for each in used if each.replace is None]:
+        raise ValueError(
+            f"Keep `{fixed[0].attribute}` in a list, where prepare can wrap its items."
+        )
+    others = {}
+    for each in held:
+        if id(each.optimizer) not in wrappers and not reruns:
+            wrappers[id(each.optimizer)] = others[each.name] = wrap(each.optimizer, main.rule)
+            others[each.name].scaler.watch.advice = alarms.KERAS
+        if each.replace and id(each.optimizer) in wrappers:
+            each.replace(wrappers[id(each.optimizer)])
+    return others
 
 
 def resume(model: keras.Model, wrap: Wrap, optimizer: keras.Optimizer) -> None:
@@ -92,8 +133,10 @@ class _Hooks:
     """Wraps methods of one model instance, so that the model keeps its class."""
 
     scaler: Scaler
+    others: dict[str, keras.Optimizer]
 
     def __init__(self, model: keras.Model, wrap: Wrap) -> None:
+        self.others = {}
         self._model, self._protect = model, functools.partial(protect, model, wrap)
         vars(model)[_HOOKS] = self
         hooks: dict[str, Method] = {
@@ -106,12 +149,12 @@ class _Hooks:
             _compat.FLATTEN_LOGS_METHOD: self._flatten_logs,
         }
         for name, hook in hooks.items():
-            _compat.wrap_method(model, name, hook)
+            _patching.wrap_method(model, name, hook)
         state.keep_through_errors(model)
 
     def _compile(self, method: Method, *args: object, **kwargs: object) -> object:
         result = method(*args, **kwargs)
-        if self._model.optimizer is not None:
+        if self._model.optimizer is not None or self.others:
             self._protect()
         return result
 
@@ -130,7 +173,7 @@ class _Hooks:
                     spared = _unless_skipped(
                         callback.on_batch_end, self.scaler.host_state().skipped
                     )
-                    undo.enter_context(_compat.method_replaced(callback, "on_batch_end", spared))
+                    undo.enter_context(_patching.method_replaced(callback, "on_batch_end", spared))
             return method(*args, **kwargs)
 
     def _make_train_function(self, method: Method, force: bool = False) -> object:
@@ -141,7 +184,9 @@ class _Hooks:
             return method()
         assert self.scaler.options is not None
         _check(model, self.scaler.options)
-        model.train_function = TrainFunction(model, self.scaler, self.scaler.options, method)
+        model.train_function = TrainFunction(
+            model, self.scaler, self.scaler.options, self.others, method
+        )
         return None
 
     def _train_on_batch(self, method: Method, *args: object, **kwargs: object) -> object:
@@ -154,11 +199,12 @@ class _Hooks:
 
     def _epoch_logs(self, method: Method, logs: Logs) -> object:
         """Keras recomputes an epoch's logs, across replicas, only if they hold just metrics."""
-        if SCALER_LOGS[0] not in logs:
+        if (metrics := _metrics_in(logs)).keys() == logs.keys():
             return method(logs)
-        if math.isnan(ops.convert_to_numpy(ops.mean(logs["loss"]))):
+        losses = (value for name, value in metrics.items() if name.endswith("loss"))
+        if any(math.isnan(ops.convert_to_numpy(ops.mean(loss))) for loss in losses):
             return logs
-        return {**logs, **method(_metrics_in(logs))}
+        return {**logs, **method(metrics)}
 
 
 def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
@@ -166,7 +212,10 @@ def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
 
     def spared(batch: int, logs: Logs) -> None:
         nonlocal skipped
-        before, skipped = skipped, logs["skipped_steps"]
+        before, skipped = (
+            skipped,
+            sum(x for name, x in logs.items() if name.endswith(SCALER_LOGS[1])),
+        )
         on_batch_end(
             batch, logs={k: v for k, v in logs.items() if k != "loss" or skipped == before}
         )
@@ -175,4 +224,6 @@ def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
 
 
 def _metrics_in(logs: Logs) -> Logs:
-    return {name: value for name, value in logs.items() if name not in (*SCALER_LOGS, HEALED)}
+    return {
+        name: value for name, value in logs.items() if not name.endswith((*SCALER_LOGS, HEALED))
+    }

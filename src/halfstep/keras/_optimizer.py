@@ -211,6 +211,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _values(self, optimizer_variables: Sequence[Tensor] | None) -> list[Tensor]:
         """The values of the scaler's variables."""
+        if (call := self.scaler.usage.call) and call.values:
+            return call.values
         if optimizer_variables is None:
             return [v.value for v in self.scaler.variables]
         if len(optimizer_variables) != len(self.variables):
@@ -244,9 +246,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         usage.ever_scaled = True
         threaded = optimizer_variables is not None or control.is_traced(scale) or usage.call
         usage.stale_scale = scale if control.is_traced(loss) and not threaded else None
-        if usage.call:
-            usage.call.scaled = True
         loss = ops.convert_to_tensor(loss)
+        if usage.call:
+            usage.call.scaled, usage.call.loss_finite = True, ops.all(ops.isfinite(loss))
         loss = ops.cast(loss, keras.backend.result_type(loss.dtype, "float32"))
         # An infinite loss can have finite gradients. This makes them NaN, on every replica.
         return loss * ops.cast(ops.where(ops.isfinite(loss), scale, math.nan), loss.dtype)
@@ -301,11 +303,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 f"The optimizer was built for {len(trained)} trainable variables. "
                 f"Received: {len(trainable_variables)} values in `trainable_variables`"
             )
-        variables = [*trained, *self.variables]
+        own, call = self.variables, self.scaler.usage.call
+        if call and call.values and len(optimizer_variables) != len(own):
+            own = self.inner_optimizer.variables  # The step was written for the bare optimizer.
+        variables = [*trained, *own]
         values = [*trainable_variables, *optimizer_variables]
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             self.apply(grads)
-            return [v.value for v in trained], [v.value for v in self.variables]
+            return [v.value for v in trained], [v.value for v in own]
 
     @control.opaque
     def apply(
@@ -335,7 +340,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             warnings.warn("No variable has a gradient, so no step was taken.", stacklevel=2)
         elif (call := self.scaler.usage.call) and call.defers_update:
             call.gradients = pairs
+        elif call and call.name:
+            self.scaler.update_as_one_of_several(call, pairs)
         else:
+            if call:
+                call.variables += variables
             program.update(self.scaler, Pass(pairs, {}))
 
     def _check_use(self) -> None:

@@ -1,19 +1,22 @@
 """One Keras optimizer's loss scale, as the step program drives it."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import keras
 
 from halfstep.core import alarms, machine
-from halfstep.core.rules import Rule
+from halfstep.core.rules import Fixed, Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import Observation, Scalar, State
 from halfstep.core.status import Watch
 from halfstep.keras import _compat, _state
 from halfstep.keras._backends import control, gradients, replicas, scalars
+from halfstep.keras._backends import state as model_state
 from halfstep.keras._backends.base import Pairs
-from halfstep.keras._usage import Usage
+from halfstep.keras._usage import StepCall, Usage
+from halfstep.step import program
 from halfstep.step.engine import Pass, Updater
 from halfstep.step.healing import Healer
 
@@ -65,10 +68,9 @@ class Scaler(Updater):
             norm = gradients.norm(scaled_only(result.gradients))
             if overwritten:  # They must be finite, but their size says nothing.
                 norm += 0 * gradients.norm(overwritten)
-        if not (self.options and self.options.sam):
+        if result.loss_finite is True and not (self.options and self.options.sam):
             return Observation(norm)
-        # Only SAM's update comes after the step, which has logged the loss. That is a running
-        # mean, so it counts only against gradients that are not finite either.
+        # The loss may be a running mean, so it counts only against gradients that are not finite.
         finite = norm < math.inf
         needed = self.xp.logical_not(finite)
         return Observation(norm, finite | replicas.all_hold(result.loss_finite, needed))
@@ -87,6 +89,28 @@ class Scaler(Updater):
 
         with gradients.unrecorded():
             control.run_if(accepted, update, [*_compat.trained_variables(inner), *inner.variables])
+
+    def update_as_one_of_several(self, call: StepCall, pairs: Pairs) -> None:
+        call.variables += [variable for _, variable in pairs]
+        if call.values:
+            model_state.restore(self.variables, call.values)
+        if not call.scaled and self.rule != (unscaled := Fixed(1, self.rule.stall_after)):
+            self.rule = unscaled
+            warnings.warn(
+                f"train_step does not call `{call.name}.scale_loss(loss)`, so its gradients are "
+                "taken to be unscaled. Its bad steps are skipped, but small gradients may underflow.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        if not call.scaled:
+            self.state = self.state._replace(scale=self.state.scale * 0 + 1)
+        program.update(self, Pass(pairs, {}, self.seen_loss_finite(call)))
+        call.values = call.values and [v.value for v in self.variables]
+
+    def seen_loss_finite(self, call: StepCall) -> Scalar:
+        """True if it is unknown: a value that was made inside a loop cannot be used outside."""
+        seen, beside = call.loss_finite, self.variables.scale.value
+        return scalars.read(seen) if seen is not None and control.reaches(seen, beside) else True
 
     def advance(self, state: State, observation: Observation) -> State:
         return scalars.advance(self.rule, state, observation)

@@ -8,9 +8,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from halfstep import _patching
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State, Tensor
-from halfstep.core.status import explain_with_weights
+from halfstep.core.status import Status, explain_with_weights
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.keras import _compat, _policies, _precision, _probe
@@ -28,21 +29,27 @@ class TrainFunction:
     """`make` is Keras's own `make_train_function`."""
 
     def __init__(
-        self, model: keras.Model, scaler: Scaler, options: StepOptions, make: _compat.Method
+        self,
+        model: keras.Model,
+        scaler: Scaler,
+        options: StepOptions,
+        others: dict[str, keras.Optimizer],
+        make: _compat.Method,
     ) -> None:
         self.model, self.scaler, self._options, self._make = model, scaler, options, make
-        self._fit = Fit(model, state)
+        self._fit, self._optimizers = Fit(model, state), others
+        self._others = {name: optimizer.scaler for name, optimizer in others.items()}
         self.functions = {False: self._guarded()}  # By whether it runs in float32.
 
     def _guarded(self) -> Callable[..., Any]:
         model, outer = self.model, self.model.train_function
-        engine = KerasEngine(self._fit, self.scaler, self._options)
+        engine = KerasEngine(self._fit, self.scaler, self._options, self._others)
         step = self._fit.wrap_train_step(model.train_step, engine.guard)
         # Keras takes the step when it makes the function; up to 3.15, in PyTorch, on each call.
-        with _compat.method_replaced(model, "train_step", step):
+        with _patching.method_replaced(model, "train_step", step):
             self._make(force=True)
         function, model.train_function = model.train_function, outer
-        return _compat.method_replaced(model, "train_step", step)(function)
+        return _patching.method_replaced(model, "train_step", step)(function)
 
     def run(self, turn: Turn, float32: bool = False) -> Logs:
         if float32 not in self.functions:
@@ -50,7 +57,7 @@ class TrainFunction:
             self.functions[float32] = self._guarded()
         with _policies.in_float32(self.model) if float32 else contextlib.nullcontext():
             logs = turn.run(self.functions[float32])
-        if SCALER_LOGS[0] not in logs:
+        if not any(name.endswith(SCALER_LOGS[0]) for name in logs):
             raise ValueError(
                 "This model's make_train_function bypasses the step that halfstep guards. Have it "
                 "return `super().make_train_function()`, and customize `train_step` instead."
@@ -58,6 +65,10 @@ class TrainFunction:
         return logs
 
     def __call__(self, *arguments: object) -> object:
+        if self._others and self._fit.is_stateless and not self._fit.extra:
+            threaded = {*map(id, self.model.non_trainable_variables)}
+            variables = (v for optimizer in self._optimizers.values() for v in optimizer.variables)
+            self._fit.extra = [v for v in variables if id(v) not in threaded]
         turn, scaler = self._fit.turn(*arguments), self.scaler
         patient = _KerasPatient(self, turn)
         try:
@@ -70,10 +81,23 @@ class TrainFunction:
                 explain = explain_with_weights(self._weights_are_finite)
                 steps = self.model.steps_per_execution
                 scaler.watch.after(steps, scaler.rule, lambda: patient.state, explain)
+            for name, other in self._others.items():
+                self._poll_other(name, other, turn)
         except BaseException:
             turn.abandon()
             raise
         return turn.result(logs)
+
+    def _poll_other(self, name: str, other: Scaler, turn: Turn) -> None:
+        def read() -> State:
+            turn.refresh()
+            return other.host_state()
+
+        def explain(status: Status) -> str:
+            weights = explain_with_weights(self._weights_are_finite)
+            return f"This is the optimizer `{name}`. {weights(status)}"
+
+        other.watch.after(self.model.steps_per_execution, other.rule, read, explain)
 
     def _weights_are_finite(self) -> bool:
         floats = (v for v in self.model.weights if keras.backend.is_float_dtype(v.dtype))

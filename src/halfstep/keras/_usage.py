@@ -5,6 +5,8 @@ import dataclasses
 import threading
 from collections.abc import Iterator
 
+from keras import Variable
+
 from halfstep.core.state import Tensor
 from halfstep.keras._backends.base import Pairs
 
@@ -17,8 +19,17 @@ class StepCall:
     gradients: Pairs | None = None
     scaled: bool = False
     applied: bool = False
+    name: str | None = None  # Of an optimizer other than the compiled one. It may step freely.
+    loss_finite: Tensor = None  # As `scale_loss` saw it.
+    variables: list[Variable] = dataclasses.field(default_factory=list)  # Those that it trained.
+    values: list[Tensor] | None = (
+        None  # On JAX, its scaler's state, which the step does not thread.
+    )
 
     def before_apply(self) -> None:
+        if self.name:
+            self.applied = True
+            return
         if not self.scaled:
             raise refusal("applies gradients without calling `self.optimizer.scale_loss(loss)`")
         if self.applied:
@@ -49,7 +60,7 @@ class Usage:
 def refusal(fault: str) -> ValueError:
     return ValueError(
         f"This model's train_step {fault}. After halfstep.keras.prepare, a train_step must take "
-        "the gradients of `self.optimizer.scale_loss(loss)`, apply them once with "
-        "`self.optimizer`, and return logs that hold 'loss'. To change only the loss, override "
+        "the gradients of `optimizer.scale_loss(loss)`, apply them with the same optimizer (once, "
+        "if it is `self.optimizer`), and return a dict of logs. To change only the loss, override "
         "`compute_loss` instead."
     )

@@ -75,8 +75,8 @@ def why_float32_fails(patient: Patient, pieces: int) -> str | None:
     probe = patient.probe()
     runs, batches = Runs(probe, lambda *_: None), patient.micro_batches(pieces)
     probe.build(batches[0])
-    for batch in batches:
-        trace = runs.reference(batch, training=True, watching=False).full
+    # All are run, whatever the first gives, since other ranks may be running theirs in step.
+    for batch, trace, _ in [runs.reference(b, training=True, watching=False) for b in batches]:
         if trace.result_broken or trace.gradients_broken:
             found = [*screening.check_inputs(probe.inputs(batch))]
             if found := found or [*screening.check_weights(probe.weights())]:

@@ -121,6 +121,39 @@ def unsynced(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def save_with_adapter(config: Any, entries: dict[str, object]) -> None:
+    """PEFT drops unknown settings, but keeps what is in `auto_mapping`, which it fills as it saves."""
+    vars(config)["save_pretrained"] = functools.partial(_save_adapter_config, config, entries)
+
+
+def _save_adapter_config(
+    config: Any, entries: dict[str, object], folder: str, **options: Any
+) -> None:
+    options["auto_mapping_dict"] = (options.get("auto_mapping_dict") or {}) | entries
+    type(config).save_pretrained(config, folder, **options)
+
+
+def subject_of(trainer: Any) -> tuple[nn.Module, Callable[..., object]]:
+    """A Transformers trainer's model and loss. Only a private method puts a batch on its device."""
+    return trainer.model, lambda model, x: trainer.compute_loss(model, trainer._prepare_inputs(x))
+
+
+@contextlib.contextmanager
+def logging_as(module: Any, hook: str) -> Iterator[None]:
+    """Lightning files a log under the hook that is running."""
+    running, module._current_fx_name = module._current_fx_name, hook
+    try:
+        yield
+    finally:
+        module._current_fx_name = running
+
+
+def replace_closure_loss(closure: Any, loss: Tensor) -> None:
+    """The loss that Lightning hands to callbacks, which it has taken from the first attempt."""
+    if (result := getattr(closure, "_result", None)) is not None:
+        result.loss = loss
+
+
 def apply_to_tensors(
     module: nn.Module, function: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
 ) -> nn.Module:

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -12,7 +14,7 @@ from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
 from halfstep.core.settings import StepOptions
-from halfstep.core.state import State
+from halfstep.core.state import Scalar, State
 from halfstep.core.status import explain_with_weights
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe, Trace
@@ -34,11 +36,17 @@ class TorchPatient(Patient):
     parts: Callable[[], list[Batch]]
     run: Callable[[int], Logs]  # The step program, with each part in so many pieces.
     can_split: bool = False
+    _loss: Scalar = 0.0  # This rank's, in the latest attempt.
 
     def step(self, options: StepOptions) -> Logs:
         if options.heal:
             return self.scaler.healer.step(self, self.scaler.rule, options.retries)
-        return self.run(1)
+        return self._run(1)
+
+    def _run(self, pieces: int) -> Logs:
+        logs = self.run(pieces)
+        self._loss = logs["loss"]
+        return logs
 
     def poll(self) -> None:
         def weights_are_finite() -> bool:
@@ -67,7 +75,7 @@ class TorchPatient(Patient):
                 stack.enter_context(_compat.EAGER)
                 stack.enter_context(_precision.as_reference(self.model, frozen_only=True))
                 stack.enter_context(_operations.watched(Trace(1.0), is_reference=True))
-            return self.run(pieces)
+            return self._run(pieces)
 
     def micro_batches(self, pieces: int) -> list[Batch]:
         if pieces == 1:
@@ -87,8 +95,8 @@ class TorchPatient(Patient):
         return arrays.gather(value, self.scaler.ranks)
 
     def each_to_diagnose(self) -> Iterator[Patient]:
-        """Under FSDP2 each pass is a collective, so all ranks diagnose the same batches."""
-        if not any(map(_compat.is_fully_sharded, self.model.modules())):
+        """A pass may hold collectives, as under FSDP2, so all ranks diagnose the same batches."""
+        if self.is_alone:
             yield self
             return
         device = _scaler.parameters(self.optimizer)[0].device
@@ -96,10 +104,18 @@ class TorchPatient(Patient):
         def moved(tree: Batch, to: torch.device | str) -> Batch:
             return _batches.map_arrays(lambda x: x.to(to) if isinstance(x, Tensor) else x, tree)
 
-        for parts, seed in self.gather((moved(self.parts(), "cpu"), torch.initial_seed())):
+        suspected = self.gather(not math.isfinite(self._loss))
+        chosen = [rank for rank, failed in enumerate(suspected) if failed][:2] or range(
+            len(suspected)
+        )
+        is_chosen = torch.distributed.get_rank(self.scaler.group) in chosen
+        offer = (moved(self.parts(), "cpu"), torch.initial_seed()) if is_chosen else None
+        for parts, seed in filter(None, self.gather(offer)):
             shared = copy.copy(self)
-            shared.parts = lambda parts=parts: moved(parts, device)  # type: ignore[misc]
+            shared.parts = functools.partial(moved, parts, device)
             rewind = arrays.bookmark_randomness([device])
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device).manual_seed(seed)
             yield shared
             rewind()

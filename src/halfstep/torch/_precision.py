@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +26,23 @@ def apply(model: nn.Module, plan: Plan) -> None:
         if path in everything.keys() - dict(structure).keys()
     )
     _pin(model, [everything[path] for path in plan.located_in(structure + parts).layers])
-    if (pretrained := _with_config(model)) is not None and (own := current_plan(pretrained)).layers:
-        needed = tuple(entry for entry in own.structure if entry[0] in (ROOT, *own.layers))
-        setattr(pretrained.config, _IN_CONFIG, Plan(own.layers, needed).to_dict())
+    record(model)
+
+
+def record(model: nn.Module) -> None:
+    """Note the plan in the configs that Transformers and PEFT save."""
+    if (pretrained := _with_config(model)) is None or not (own := current_plan(pretrained)).layers:
+        return
+    stored = Plan(
+        own.layers, tuple(e for e in own.structure if e[0] in (ROOT, *own.layers))
+    ).to_dict()
+    setattr(pretrained.config, _IN_CONFIG, stored)
+    for config in _adapter_configs(model):
+        _compat.save_with_adapter(config, {_IN_CONFIG: stored})
+
+
+def _adapter_configs(model: nn.Module) -> list[Any]:
+    return [*getattr(_layers.bare(model), "peft_config", {}).values()]
 
 
 def current_plan(model: nn.Module) -> Plan:
@@ -38,8 +53,9 @@ def current_plan(model: nn.Module) -> Plan:
 
 def carried_plan(model: nn.Module) -> Plan | None:
     """The plan that `save_pretrained` kept, or else the one that is applied already."""
-    stored = getattr(getattr(_with_config(model), "config", None), _IN_CONFIG, None)
-    plan = Plan.from_dict(stored) if stored else current_plan(model)
+    stored = [(config.auto_mapping or {}).get(_IN_CONFIG) for config in _adapter_configs(model)]
+    stored.append(getattr(getattr(_with_config(model), "config", None), _IN_CONFIG, None))
+    plan = next(map(Plan.from_dict, filter(None, stored)), None) or current_plan(model)
     return plan if plan.layers else None
 
 

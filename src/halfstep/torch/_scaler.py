@@ -82,8 +82,9 @@ class Scaler:
     def healer(self) -> Healer:
         return Healer(self._watch)
 
-    def advise(self, advice: alarms.Advice) -> None:
-        self._watch.advice = advice
+    advice = property(
+        lambda self: self._watch.advice, lambda self, new: setattr(self._watch, "advice", new)
+    )
 
     @functools.cached_property
     def habits(self) -> Habits:
@@ -214,13 +215,11 @@ class Scaler:
             content["healing"] = self.healer.state_dict()
         return formats.TORCH_SCALER.write(content)
 
-    def load_state_dict(self, saved: formats.Stored, model: nn.Module) -> None:
-        """Resume under the present rule, and repair the model as it was."""
-        state = self.parse(saved)[1]
+    def load_healing(self, saved: formats.Stored, model: nn.Module) -> None:
+        """Repair the model as it was when `state_dict` was saved."""
         self.healer.load_state_dict(
             saved.get("healing"), functools.partial(_precision.apply, model)
         )
-        self.replace(state)
 
     @staticmethod
     def parse(saved: formats.Stored) -> tuple[Rule, State]:

@@ -163,7 +163,8 @@ class Trainer:
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`, under this trainer's rule, and with the repairs that it had."""
-        self._scaler.load_state_dict(state_dict, self.model)
+        self._scaler.replace(self._scaler.parse(state_dict)[1])
+        self._scaler.load_healing(state_dict, self.model)
 
 
 def _weighed(

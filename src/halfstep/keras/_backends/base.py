@@ -70,6 +70,10 @@ class Control:
         """Whether JAX is transforming the tensor."""
         return False
 
+    def reaches(self, tensor: Tensor, beside: Tensor) -> bool:
+        """Whether a tensor that was made earlier can be used here, together with `beside`."""
+        return True
+
     def opaque(self, function: F) -> F:
         """Keep the backend from rewriting the function's Python code."""
         return function
@@ -184,8 +188,11 @@ class Autodiff(abc.ABC):
 class Fit:
     """How a guard runs inside one model's `fit`."""
 
+    is_stateless = False
+
     def __init__(self, model: keras.Model, state: ModelState) -> None:
         self.model, self.state = model, state
+        self.extra: list[Variable] = []  # Of other optimizers, which Keras does not thread on JAX.
 
     def loop(self, attempt: Attempt) -> Logs:
         return repeat_eagerly(attempt)

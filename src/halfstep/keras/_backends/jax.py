@@ -43,6 +43,7 @@ class Scalars(base.Scalars):
 
 
 class Control(base.Control):
+    reaches = staticmethod(_compat.are_of_one_trace)  # type: ignore[assignment]
     is_frozen = staticmethod(arrays.is_frozen)
     is_traced = staticmethod(arrays.is_traced)  # type: ignore[assignment]
 
@@ -97,6 +98,8 @@ class Autodiff(base.Autodiff):
 
 
 class Fit(base.Fit):
+    is_stateless = True
+
     def groups(self) -> tuple[list[Variable], ...]:
         """The variables, laid out like the state of Keras's `train_step`."""
         model = self.model
@@ -131,8 +134,9 @@ class Fit(base.Fit):
                 self.state.restore(_flat(groups), _flat(new_state))
                 return logs
 
-            with _scope(_flat(groups), _flat(state)):
-                return guard(run), tuple(map(_values, groups))
+            threaded = (*groups, self.extra)[: len(state)]
+            with _scope(_flat(threaded), _flat(state)):
+                return guard(run), tuple(map(_values, threaded))
 
         return guarded
 
@@ -153,7 +157,10 @@ class _Turn(base.Turn):
         return self._state or tuple(map(_values, self.fit.groups()))
 
     def run(self, function: Callable[..., PyTree]) -> Logs:
-        logs, self._state = function(self._current(), self.argument())
+        extra = self.fit.extra
+        logs, state = function((*self._current(), *[_values(extra)] * bool(extra)), self.argument())
+        self._state = state[:4]
+        self.fit.state.restore(extra, _flat(state[4:]))
         return logs
 
     def refresh(self) -> None:

@@ -66,6 +66,9 @@ class Control(base.Control):
 
         tf.distribute.get_replica_context().merge_call(merged, args=(condition, update))
 
+    def reaches(self, tensor: Tensor, beside: Tensor) -> bool:
+        return not tf.is_symbolic_tensor(tensor) or tensor.graph is tf.compat.v1.get_default_graph()
+
     def opaque(self, function: F) -> F:
         return tf.autograph.experimental.do_not_convert(function)
 

@@ -1,0 +1,204 @@
+"""GANs, VAEs and distillation: models with their own `train_step`, against float32."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops, optimizers
+from support.keras_runs import values
+from support.problem import assert_same_bits
+
+from halfstep import Adaptive, Fixed, StallError
+from halfstep.keras import prepare
+
+pytestmark = pytest.mark.keras
+
+BACKEND = keras.backend.backend()
+X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+
+
+@pytest.fixture(autouse=True)
+def _policy():
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+def net(outputs):
+    hidden = layers.Dense(8, "tanh", use_bias=False), layers.BatchNormalization()
+    return keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(outputs, dtype="float32")])
+
+
+class Model(keras.Model):
+    """Subclasses say what to `update`. This says how, as users do on each backend."""
+
+    def call(self, x):
+        return x
+
+    def train_step(self, *arguments):
+        if BACKEND != "jax":
+            return self.step(*arguments)
+        state, x = arguments
+        groups = (
+            self.trainable_variables,
+            self.non_trainable_variables,
+            self.optimizer.variables,
+            self.metrics_variables,
+        )
+        for group, given in zip(groups, state, strict=True):
+            for variable, value in zip(group, given, strict=True):
+                variable.assign(value)
+        return self.step(x), tuple([v.value for v in group] for group in groups)
+
+    def update(self, optimizer, variables, loss_fn):
+        if BACKEND == "jax":
+            return self.update_on_jax(optimizer, variables, loss_fn)
+        if BACKEND == "torch":
+            self.zero_grad()
+            optimizer.scale_loss(loss := loss_fn()).backward()
+            grads = [v.value.grad for v in variables]
+        else:
+            import tensorflow as tf
+
+            with tf.GradientTape() as tape:
+                scaled = optimizer.scale_loss(loss := loss_fn())
+            grads = tape.gradient(scaled, variables)
+        optimizer.apply(grads, variables)
+        return ops.stop_gradient(loss)
+
+    def update_on_jax(self, optimizer, variables, loss_fn):
+        import jax
+
+        known = [(v, v.value) for v in (*self.variables, *self.optimizer.variables)]
+
+        def scaled(given):
+            with keras.StatelessScope([*known, *zip(variables, given, strict=True)]):
+                loss = loss_fn()
+                return optimizer.scale_loss(loss), (
+                    loss,
+                    [v.value for v in self.non_trainable_weights],
+                )
+
+        grads, (loss, statistics) = jax.grad(scaled, has_aux=True)([v.value for v in variables])
+        for variable, value in zip(self.non_trainable_weights, statistics, strict=True):
+            variable.assign(value)
+        optimizer.apply(grads, variables)
+        return loss
+
+
+class GAN(Model):
+    def __init__(self, critic_gain=1.0):
+        super().__init__()
+        self.d, self.g, self.critic_gain, self.built = net(1), net(4), critic_gain, True
+
+    def compile(self):
+        super().compile()
+        self.d_opt, self.g_opt = optimizers.SGD(0.1), optimizers.SGD(0.1)
+        self.d_opt.build(self.d.trainable_variables)
+        self.g_opt.build(self.g.trainable_variables)
+
+    def step(self, x):
+        def score(samples):
+            return ops.mean(ops.softplus(self.d(samples, training=True)) ** 2)
+
+        def fake():
+            return score(self.g(ops.convert_to_tensor(X[:8]), training=True))
+
+        return {
+            "d_loss": self.update(
+                self.d_opt,
+                self.d.trainable_variables,
+                lambda: (fake() - score(x)) * self.critic_gain,
+            ),
+            "g_loss": self.update(self.g_opt, self.g.trainable_variables, lambda: -fake()),
+        }
+
+
+class VAE(Model):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder, self.built = net(4), net(4), True
+        self.tracker = keras.metrics.Mean(name="total_loss")
+
+    def compile(self):
+        super().compile(optimizers.SGD(0.1))
+
+    def loss_of(self, x):
+        mean = self.encoder(x, training=True)
+        return ops.mean(
+            (self.decoder(ops.add(mean, X[:8] / 9), training=True) - x) ** 2 + mean**2 / 2
+        )
+
+    def step(self, x):
+        self.tracker.update_state(
+            self.update(self.optimizer, self.trainable_variables, lambda: self.loss_of(x))
+        )
+        return {"total_loss": self.tracker.result()}
+
+
+class Distiller(VAE):
+    def __init__(self):
+        super().__init__()
+        self.encoder.compile("adam", "mse")  # The teacher, which was trained before.
+        self.encoder.trainable = False
+
+    def loss_of(self, x):
+        return ops.mean((self.decoder(x, training=True) - self.encoder(x)) ** 2)
+
+
+def made(cls, policy="mixed_float16", **settings):
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy(policy)
+    (model := cls(**settings)).compile()
+    return model
+
+
+def fit(model, x=X):
+    return model.fit(x, batch_size=8, shuffle=False, verbose=0).history
+
+
+def flat(variables):
+    return np.concatenate([value.ravel() for value in values(variables)])
+
+
+@pytest.mark.parametrize("cls", [GAN, VAE, Distiller])
+def test_it_follows_float32_and_survives_a_bad_batch(cls):
+    half, full = (
+        prepare(made(cls), rule=Adaptive(256)),
+        prepare(made(cls, "float32"), rule=Fixed(1)),
+    )
+    start = flat(full.weights)
+    fit(half), fit(full)
+    moved = np.linalg.norm(flat(full.weights) - start)
+    assert 0 < np.linalg.norm(flat(half.weights) - flat(full.weights)) < 0.02 * moved
+    history = fit(half, np.concatenate([X[:8] * np.nan, X[8:]]))
+    assert np.isfinite(flat(half.weights)).all()
+    assert history["d_opt_skipped_steps" if cls is GAN else "skipped_steps"] == [1]
+    assert np.isfinite(history["g_loss" if cls is GAN else "total_loss"]).all()
+
+
+def test_each_optimizer_has_its_own_scale_and_skips_only_its_own_update(tmp_path):
+    gan = prepare(made(GAN, critic_gain=1e9), rule=Adaptive(256))
+    critic, generator = (values(part.trainable_variables) for part in (gan.d, gan.g))
+    history = fit(gan, X[:8])
+    assert_same_bits(values(gan.d.trainable_variables), critic)
+    assert (values(gan.g.trainable_variables)[0] != generator[0]).any()
+    assert (history["d_opt_loss_scale"], history["g_opt_skipped_steps"]) == ([32], [0])
+    assert "loss_scale" not in history
+    gan.save_weights(tmp_path / "gan.weights.h5")
+    (fresh := prepare(made(GAN))).load_weights(tmp_path / "gan.weights.h5")
+    assert (fresh.d_opt.status(), fresh.g_opt.status()) == (gan.d_opt.status(), gan.g_opt.status())
+
+
+def test_a_stall_names_its_optimizer():
+    with pytest.raises(StallError, match=r"non-finite loss.*the optimizer `d_opt`"):
+        fit(prepare(made(GAN), rule=Adaptive(256, stall_after=3)), X * np.nan)
+
+
+def test_what_cannot_be_guarded_is_refused_by_prepare():
+    class Unscaled(keras.Sequential):
+        def train_step(self, data):
+            return {"loss": self.optimizer.apply([])}
+
+    with pytest.raises(ValueError, match="`d_opt` would step twice"):
+        prepare(made(GAN), heal=True)
+    with pytest.raises(ValueError, match="without calling"):
+        prepare(made(Unscaled))

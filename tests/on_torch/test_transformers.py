@@ -1,0 +1,126 @@
+"""`halfstep.transformers.prepare`, beside the same trainer in float32."""
+
+import math
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+
+import halfstep
+from benchmarks.zoo import on_torch as zoo
+from halfstep.transformers import prepare
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+
+
+def llama(broken=False, base=None):
+    torch.manual_seed(0)
+    model = zoo.tiny("LlamaForCausalLM", zoo.GATES if broken else {}, **zoo.CAUSAL)()
+    return zoo.with_lora(model, base) if base else model
+
+
+def rows(count=32):
+    ids = torch.randint(3, 20, (count, 8), generator=torch.Generator().manual_seed(0))
+    return [
+        {"input_ids": x, "labels": x.masked_fill(torch.arange(8) > 2 + i % 6, -100)}
+        for i, x in enumerate(ids)
+    ]
+
+
+def trainer_of(model, folder, cls=transformers.Trainer, **settings):
+    defaults = {
+        "per_device_train_batch_size": 4,
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "learning_rate": 1e-3,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    return cls(
+        model, transformers.TrainingArguments(folder, **defaults | settings), train_dataset=rows()
+    )
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def weights(trainer):
+    return torch.cat([p.detach().flatten() for p in trainer.model.parameters() if p.requires_grad])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"fp16": True}, {"gradient_accumulation_steps": 3}, {"gradient_checkpointing": True}],
+    ids=str,
+)
+def test_it_runs_in_float16_and_takes_float32s_steps(settings, tmp_path):
+    full = trainer_of(llama(), tmp_path, optim="sgd", **settings | {"fp16": False})
+    start, _ = weights(full), full.train()
+    half = prepare(
+        trainer_of(llama(), tmp_path, optim="sgd", **settings),
+        rule=halfstep.Adaptive(2.0**30),
+        retries=4,
+    )
+    output = half.train()
+    assert 1e-5 < (weights(half) - weights(full)).norm() / (weights(full) - start).norm() < 0.01
+    for name in ("loss", "grad_norm", "learning_rate"):
+        assert logged(half, name) == pytest.approx(logged(full, name), rel=5e-3)
+    assert half.accelerator.scaler.status().retried_steps > 0
+    assert logged(half, "skipped_steps")[-1] == 0
+    assert output.training_loss == pytest.approx(full.state.log_history[-1]["train_loss"], rel=1e-3)
+
+
+def test_a_run_that_is_all_nan_says_so_and_stalls_with_the_layers_name(tmp_path):
+    trainer = prepare(
+        trainer_of(llama(broken=True), tmp_path), rule=halfstep.Adaptive(stall_after=3)
+    )
+    before = weights(trainer)
+    with pytest.raises(halfstep.StallError, match=r"(?s)heal=True.*model\.layers\.1\.mlp"):
+        trainer.train()
+    assert [math.isnan(loss) for loss in logged(trainer, "loss")] == [True, True]
+    assert (weights(trainer) == before).all()
+    assert trainer.lr_scheduler.last_epoch == 0
+    assert halfstep.diagnose(trainer, max_batches=1).culprits == ["model.layers.1.mlp"]
+
+
+def test_lora_on_a_half_base_heals_resumes_and_saves_its_plan(tmp_path):
+    def run(folder, resume=None):
+        settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2}
+        trainer = prepare(trainer_of(llama(True, torch.float16), folder, **settings), heal=True)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            trainer.train(resume_from_checkpoint=resume)
+        return trainer, sum("halfstep repaired" in str(w.message) for w in caught)
+
+    (
+        full := trainer_of(
+            llama(True, torch.float16).float(), tmp_path, gradient_accumulation_steps=2
+        )
+    ).train()
+    (whole, repairs), (resumed, later_repairs) = (
+        run(tmp_path / "a"),
+        run(tmp_path / "b", tmp_path / "a/checkpoint-2"),
+    )
+    assert logged(whole, "loss") == pytest.approx(logged(full, "loss"), rel=5e-3)
+    assert (logged(whole, "healed_steps"), repairs, later_repairs) == ([1] * 4, 1, 0)
+    assert (weights(resumed) == weights(whole)).all()
+    assert math.isfinite(whole.evaluate(rows(4))["eval_loss"])
+    loaded = peft.PeftModel.from_pretrained(llama(True).half(), tmp_path / "a/checkpoint-4")
+    assert halfstep.repair(loaded)(rows(1)[0]["input_ids"][None]).logits.isfinite().all()
+
+
+def test_what_cannot_be_guarded_is_refused(tmp_path):
+    class Bypasses(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            (loss := model(**inputs).loss).backward()
+            return loss.detach()
+
+    with pytest.raises(ValueError, match="bf16=False"):
+        prepare(trainer_of(llama(), tmp_path, bf16=True, use_cpu=True))
+    with pytest.raises(ValueError, match="weights are float16"):
+        prepare(trainer_of(llama().half(), tmp_path)).train()
+    with pytest.raises(ValueError, match="was not scaled"):
+        prepare(trainer_of(llama(), tmp_path, Bypasses)).train()
