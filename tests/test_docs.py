@@ -35,6 +35,8 @@ def python(*args, folder):
     ],
 )
 def test_python_blocks(page, tmp_path):
+    if "import nnx" in page.read_text():
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind the newest JAX.
     backends = ("", os.environ["KERAS_BACKEND"])
     blocks = [code for backend, code in BLOCK.findall(page.read_text()) if backend in backends]
     (tmp_path / "page.py").write_text("\n".join(blocks))
@@ -51,7 +53,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", ["halfstep", "halfstep.jax", "halfstep.keras", "halfstep.torch"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "halfstep",
+        *(f"halfstep.{x}" for x in ("jax", "keras", "lightning", "torch", "transformers")),
+    ],
+)
 def test_the_reference_lists_just_the_public_names(name):
     section = (ROOT / "docs/api.md").read_text().split(f"## `{name}`\n")[1].split("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)", section, re.MULTILINE)) == set(
@@ -61,7 +69,13 @@ def test_the_reference_lists_just_the_public_names(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["jax_trainer", "torch_trainer", pytest.param("keras_fit", marks=pytest.mark.keras)]
+    "name",
+    [
+        "jax_trainer",
+        "torch_trainer",
+        "lightning_module",
+        pytest.param("keras_fit", marks=pytest.mark.keras),
+    ],
 )
 def test_the_guides_examples_learn(name, tmp_path):
     out = python(ROOT / f"examples/{name}.py", folder=tmp_path)
@@ -73,9 +87,12 @@ def test_the_guides_examples_learn(name, tmp_path):
 @pytest.mark.every_version
 def test_the_demo(tmp_path):
     out = python(ROOT / "examples/demo.py", "plot.png", "6", folder=tmp_path)
-    rows = re.findall(r"^(float32|stock float16|halfstep) +([\d,]+|nan) +\d+$", out, re.MULTILINE)
+    rows = re.findall(
+        r"^(float32|stock float16|halfstep) +([\d,]+|nan|inf) +\d+$", out, re.MULTILINE
+    )
     losses = {name: float(loss.replace(",", "")) for name, loss in rows}
     assert losses["halfstep"] < 1.25 * losses["float32"]
+    assert not losses["stock float16"] < 1.5 * losses["float32"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -88,3 +105,8 @@ def test_the_sam_example_learns():
         assert example["accuracy"](0, 6, *example["WAYS"]["SAM float16"]) > 0.7
     finally:
         keras.config.set_dtype_policy("float32")
+
+
+@pytest.mark.slow
+def test_the_gan_example_learns(tmp_path):
+    assert 2 < float(python(ROOT / "examples/keras_gan.py", folder=tmp_path).split()[-1]) < 4

@@ -1,4 +1,4 @@
-"""Diagnoses and repairs each model of the zoo, and checks that against float32 on unseen batches."""
+"""Diagnoses and repairs each model of the zoo, and checks that on unseen batches."""
 
 import argparse
 import collections

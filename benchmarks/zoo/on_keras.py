@@ -10,7 +10,7 @@ from keras import layers, ops
 from benchmarks.zoo.truth import Entry
 
 
-class _Recorder(keras.optimizers.Optimizer):
+class Recorder(keras.optimizers.Optimizer):
     """Leaves each weight's gradient in its place, which works on every backend."""
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
@@ -48,7 +48,7 @@ class KerasEntry(Entry):
 
     def gradient(self, model: keras.Model, batch: Any, scale: float | None) -> np.ndarray:
         weights = model.get_weights()
-        model.compile(_Recorder(1.0, loss_scale_factor=scale), "mse", auto_scale_loss=False)
+        model.compile(Recorder(1.0, loss_scale_factor=scale), "mse", auto_scale_loss=False)
         model.train_on_batch(*batch)
         gradient = np.concatenate([v.numpy().ravel() for v in model.trainable_variables])
         model.set_weights(weights)

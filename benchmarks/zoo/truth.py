@@ -41,7 +41,7 @@ class Entry(abc.ABC):
         return True
 
     def error(self, model: Any, wanted: list[np.ndarray]) -> float:
-        """The larger of its distances from float32 on the unseen batches, each at the best scale."""
+        """Its largest distance from float32 on the unseen batches, each at the best scale."""
         pairs = zip(map(self.batch, UNSEEN), wanted, strict=True)
         return max(self._error(model, batch, expected) for batch, expected in pairs)
 

@@ -133,7 +133,9 @@ class Precision(plugins.Precision):
 
         self._logs: list[Callable[[], None]] = []
         self._step = step
-        self._guard.micro_batch(trainer.strategy.model, trainer.optimizers[0], args, backward)
+        self._guard.micro_batch(
+            trainer.strategy.model or module, trainer.optimizers[0], args, backward
+        )
         result, loss = run(step)
         self._guard.note_loss(loss)
         self._pass_on_logs()
@@ -152,9 +154,9 @@ class Precision(plugins.Precision):
         with _held_logs(module):
             return self._step(*args)
 
-    def optimizer_step(
-        self, optimizer: Optimizer, model: LightningModule, closure: _Method, **kwargs: Any
-    ) -> Any:  # type: ignore[override]
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: _Method, **kwargs: Any
+    ) -> Any:
         result = closure()
         if self._manual is not None:
             self._manual.unscale(optimizer)

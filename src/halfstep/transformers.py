@@ -55,7 +55,7 @@ def prepare(
 def _refuse_what_cannot_be_guarded(trainer: transformers.Trainer) -> None:
     args, optimizer = trainer.args, str(trainer.args.optim).lower()
     reasons = {
-        "DeepSpeed, which scales the loss and steps the optimizer itself": trainer.is_deepspeed_enabled,
+        "DeepSpeed, which scales the loss itself": trainer.is_deepspeed_enabled,
         "FSDP, for which Accelerate sets the precision and the scaler": trainer.is_fsdp_enabled,
         "bf16=True, which needs no loss scale; pass bf16=False": args.bf16,
         "fp16_full_eval=True, which rounds the trained weights": args.fp16_full_eval,
@@ -91,7 +91,8 @@ class _Hooks:
     """
 
     def __init__(self, trainer: transformers.Trainer, guard: Guard) -> None:
-        self._trainer, self.guard = trainer, guard
+        self._trainer: Any = trainer
+        self.guard = guard
         self._since_log, self._overall = _Mean(), _Mean()
 
     def install(self) -> None:

@@ -78,6 +78,7 @@ def test_mostly_zero_gradients_cost_few_batches(share):
     assert failing(held).sum() <= 4
 
 
+@pytest.mark.slow
 def test_the_target_on_the_reference_traces():
     ours, classic = (
         np.array(

@@ -6,7 +6,7 @@ import transformers
 from sklearn.datasets import load_sample_images
 
 import halfstep
-from examples import flan_t5
+from examples import flan_t5, lora_flan_t5
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +66,10 @@ def test_resnet_50_raises_no_false_alarm():
         model, (x, torch.tensor([698, 985])), lambda m, b: m(b[0], labels=b[1]).loss
     )
     assert report.findings == ()
+
+
+@pytest.mark.filterwarnings("ignore:Step 1")
+def test_lora_on_flan_t5_heals_from_its_first_step_and_follows_float32():
+    full, stock, ours = (lora_flan_t5.losses(way, steps=3) for way in lora_flan_t5.WAYS)
+    assert torch.tensor(stock).isnan().all()
+    assert ours == pytest.approx(full, rel=0.01)

@@ -47,6 +47,14 @@ def test_a_pytorch_rank_without_gradients_votes_and_follows(torch_ranks):
     assert [rank["no gradients"] for rank in torch_ranks] == [[128, 1, 1], [128, 1, 0]]
 
 
+@pytest.mark.slow
+def test_transformers_and_lightning_heal_on_two_ranks(tmp_path):
+    first, second = launch("loops_worker.py", tmp_path)
+    assert first == second
+    assert [result["steps"] for result in first.values()] == [[2, 1, 0]] * 2
+    assert all(0 < result["error"] < 0.01 for result in first.values())
+
+
 @pytest.fixture(scope="module")
 def jax_ranks(tmp_path_factory):
     with socket.socket() as probe:
@@ -60,7 +68,7 @@ def jax_ranks(tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_jax_processes(jax_ranks, name):
     agreement.check(name, [rank[name] for rank in jax_ranks])
-    assert jax_ranks[1][name]["compilations"] == 1
+    assert jax_ranks[1][name]["compilations"] == 1 + (name == "heal")
 
 
 @pytest.mark.keras
@@ -77,6 +85,8 @@ class TestKerasOnPyTorch:
         agreement.check(name, [rank[f"{kind} {name}"] for rank in ranks])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.keras
 @pytest.mark.backends("tensorflow")
 class TestMirroredStrategy:

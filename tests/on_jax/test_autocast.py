@@ -152,10 +152,9 @@ def test_any_pytree_goes_in_and_comes_out():
         }
 
     model = eqx.nn.MLP(8, 2, 8, 1, key=jax.random.key(0))
-    actual, expected = (
-        f(model, np.asarray(X), name="y", double=True) for f in (autocast(function), function)
-    )
-    assert eqx.tree_equal(actual, expected, typematch=True, atol=5e-3)
+    actual, expected = (f(model, X, name="y", double=True) for f in (autocast(function), function))
+    assert 0 < distance(actual.pop("y"), expected.pop("y")) < 0.01
+    assert eqx.tree_equal(actual, expected)
     assert 0 < distance(autocast(model)(X[0]), model(X[0])) < 0.01
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from support import problem
 from support.jax_runs import copies, initial_params, load_tree, loss_fn, save_tree
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
@@ -40,7 +39,12 @@ def linen(dtype, **options):
     return hj.Trainer(loss, params, optax.sgd(0.1), state=state, key=jax.random.key(1), **options)
 
 
+def import_nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind JAX.
+
+
 def nnx_model(dtype):
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     return nnx.Sequential(
         nnx.Linear(4, 8, dtype=dtype, use_bias=False, rngs=rngs),
@@ -51,6 +55,7 @@ def nnx_model(dtype):
 
 
 def flax_nnx(dtype, **options):
+    nnx = import_nnx()
     graph, params, state = nnx.split(nnx_model(dtype), nnx.Param, ...)
 
     def loss(params, batch, state):
@@ -98,7 +103,7 @@ def test_libraries_follow_float32_from_a_bad_start_and_resume(make, tmp_path):
 
 
 def test_the_transformation_in_an_nnx_optimizer():
-    model = nnx_model(jnp.float16)
+    nnx, model = import_nnx(), nnx_model(jnp.float16)
     optimizer = nnx.Optimizer(model, hj.loss_scaled(optax.adam(0.05)), wrt=nnx.Param)
 
     @nnx.jit

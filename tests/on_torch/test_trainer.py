@@ -7,8 +7,10 @@ import torch
 from support import problem
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
 from support.torch_runs import everything, loss_fn, make_model, weights
+from support.versions import needs
 from torch import nn
 
+from benchmarks import healing
 from halfstep import SAM, Backoff, Fixed
 from halfstep.torch import Trainer
 
@@ -127,3 +129,49 @@ def test_wrong_use_is_refused():
         Trainer(loss_fn, model, optimizer, clip_norm=0)
     with pytest.raises(ValueError, match=r"scalar tensor. Received: shape \(8, 1\)"):
         Trainer(lambda m, b: m(torch.tensor(b[0])), model, optimizer).step(batch())
+
+
+@pytest.mark.filterwarnings("ignore:Step 1")
+def test_healing_goes_on_in_pieces_where_float32_does_not_fit_in_memory():
+    class Cramped(nn.Linear):
+        def forward(self, x):
+            if len(x) > 2 and not torch.is_autocast_enabled("cpu"):
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().forward(x)
+
+    model = nn.Sequential(Cramped(4, 1))
+    model[0].load_state_dict(make_model()[-1].state_dict())
+    x, y, weight = batch()
+    batches = [(x * 2.0**18, y, weight * 2.0**-36), batch(1)]
+    trainer = Trainer(loss_fn, model, sgd(model), rule=Fixed(64), heal=True)
+    for data in batches:
+        trainer.step(data)
+    assert_moved_like(weights(model), problem.train(batches))
+
+
+@needs("torch", "2.9", "a compiled backward pass is always autocast before it")
+@pytest.mark.filterwarnings("ignore:Step 2")
+def test_a_compiled_model_heals_and_bad_data_costs_one_more_pass():
+    calls, model = [], make_model()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    trainer = Trainer(
+        lambda *a: calls.append(1) or loss_fn(*a), compiled, sgd(model), rule=Fixed(64), heal=True
+    )
+    x, y, weight = batch()
+    for data in [batch(), *[(x * 2.0**18, y, weight * 2.0**-36)] * 2]:
+        trainer.step(data)
+    assert (trainer.status().applied_steps, trainer.status().healed_steps) == (3, 1)
+    assert len(calls) <= 3 + 10
+    calls.clear()
+    with pytest.warns(RuntimeWarning, match="fails in float32 too"):
+        trainer.step(bad_batch())
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", healing.SCENARIOS)
+def test_a_run_that_stock_float16_loses_ends_like_float32(name):
+    full, stock, healed = (
+        healing.train(healing.SCENARIOS[name], way, 0) for way in ("float32", "stock", "healed")
+    )
+    assert (healed.skipped, 1 <= len(healed.repairs) <= 3) == (0, True)
+    assert healed.loss < 1.5 * full.loss < stock.loss

@@ -23,6 +23,7 @@ _RETRY = [CLEAN[0], faulty(2.0**8)]
 _FAR = SAM(300.0)
 _CALM = [problem.batch(i, 2.0**-8) for i in range(2)]
 _SECOND = [_CALM[0], (*faulty()[:2], np.float32([2.0**-8] * 7 + [16])), _CALM[1]]
+_LARGE = [CLEAN[0], (*faulty(x=2.0**18)[:2], np.float32([1] * 7 + [2.0**-34])), CLEAN[1]]
 RULE = Backoff(256, stall_after=3)
 
 
@@ -44,6 +45,7 @@ SCENARIOS = {
     "sam first": Scenario({"sam": SAM(1.0)}, _SKIP, CLEAN, 1),
     "sam second": Scenario({"sam": _FAR}, _SECOND, _CALM, 1),
     "accumulation": Scenario({"accumulation_steps": 2}, _SKIP, CLEAN, 1),
+    "heal": Scenario({"heal": True}, _LARGE, _LARGE, 0, None),
     "sam accumulation": Scenario({"accumulation_steps": 2, "sam": SAM(1.0)}, _SKIP, CLEAN, 1),
 }
 
@@ -66,7 +68,8 @@ def check(name, outcomes):
     scenario, first = SCENARIOS[name], outcomes[0]
     assert all(outcome == first for outcome in outcomes)
     assert first["status"]["skipped_steps"] == scenario.skipped
-    assert first["status"]["scale"] == scenario.scale or first["status"]["retried_steps"] > 0
+    assert first["status"]["scale"] == scenario.scale or scenario.scale is None
+    assert first["status"]["healed_steps"] == (name == "heal")
     assert (first["status"]["retried_steps"] > 0) == (name == "retry")
     assert ("loss itself is NaN" in (first["error"] or "")) == (name == "stall")
     expected = problem.train(scenario.applied, sam=scenario.options.get("sam"))

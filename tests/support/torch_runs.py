@@ -95,7 +95,7 @@ class GradScaler(Run):
 
 def as_on_a_gpu():
     """Makes halfstep leave scalars in tensors, as it does on any device but the CPU."""
-    return mock.patch("halfstep._arrays.torch.number_if_on_cpu", lambda scalar: scalar)
+    return mock.patch("halfstep._arrays.torch.peek", lambda scalar: scalar)
 
 
 class FusedGradScaler(GradScaler):

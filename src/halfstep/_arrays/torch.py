@@ -7,16 +7,20 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
 
 from halfstep.core import sam as sam_math
 from halfstep.core.state import Scalar
 from halfstep.step import randomness
+
+if TYPE_CHECKING or dist.is_available():
+    from torch.distributed.tensor import DTensor, Replicate
+else:  # PyTorch can be built without, and then no tensor is one.
+    DTensor = type("DTensor", (), {})
 
 T = TypeVar("T")
 
@@ -54,7 +58,7 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor.redistribute(placements=placements)
 
 
-def number_if_on_cpu(scalar: Tensor) -> Scalar:
+def peek(scalar: Tensor) -> Scalar:
     """A Python float if the value is in the host's memory, where reading it is no wait."""
     return float(scalar.numpy()) if scalar.is_cpu else scalar
 
@@ -101,10 +105,14 @@ def _squares_of_like(tensors: list[Tensor]) -> Tensor:
     if first.is_complex():
         return _squares_of_like([torch.view_as_real(t.resolve_conj()) for t in tensors])
     if not first.is_cpu or first.itemsize < 4:
-        dtype = torch.promote_types(first.dtype, torch.float32)
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).square().sum()
+        return _squares_in_batches(tensors)
     # BLAS runs at the speed of memory; `norm` does not.
     return functools.reduce(torch.add, [torch.dot(v, v) for v in _vectors(tensors)])
+
+
+def _squares_in_batches(tensors: list[Tensor]) -> Tensor:
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).square().sum()
 
 
 def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
@@ -144,18 +152,56 @@ def gather(value: T, group: Group = None) -> list[T]:
 def sam_squares(
     directions: Iterable[Tensor], device: torch.device, group: Group = None
 ) -> tuple[Tensor, Tensor]:
-    """The two global sums that `core.sam.stride` takes, holding one temporary at a time."""
+    """The two global sums that `core.sam.stride` takes."""
     ranks = world_size(group)
-    plain = lifted = squares([], device)
-    for tensor in directions:
-        plain = plain + squares([tensor], device, ranks)
-        lifted = lifted + squares([widen(tensor) * sam_math.LIFT], device, ranks)
+    plain = squares(tensors := [*directions], device, ranks)
+    if tensors and _are_plain(tensors):  # SAM's copy of the weights is not made yet, so this fits.
+        lifted = squares(torch._foreach_mul([*map(widen, tensors)], sam_math.LIFT), device, ranks)
+    else:
+        parts = (squares([widen(tensor) * sam_math.LIFT], device, ranks) for tensor in tensors)
+        lifted = sum(parts, torch.zeros_like(plain))
     if ranks == 1:
         return plain, lifted
     # float64 has the range of both sums, so they travel as one scalar.
     share = torch.where(plain < sam_math.TINY, lifted.double() / sam_math.LIFT**2, plain.double())
     total = sum_over_ranks(share, group)
     return total.float(), (total * sam_math.LIFT**2).float()
+
+
+def are_batchable(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
+    """Whether the two functions below take them: dense float32 on one device, laid out alike."""
+    plain = _are_plain(gradients) and len({g.device for g in gradients}) == 1
+    pairs = zip(weights, gradients, strict=True)
+    alike = plain and all(g.dtype == torch.float32 and w.stride() == g.stride() for w, g in pairs)
+    return alike and (gradients[0].is_cpu or gradients[0].is_cuda)
+
+
+def sam_directions(
+    sam: sam_math.SAM, weights: list[Tensor], gradients: list[Tensor]
+) -> list[Tensor]:
+    """`core.sam.direction` for all tensors at once."""
+    if not sam.adaptive:
+        return gradients
+    sizes = list(torch._foreach_abs(weights))
+    torch._foreach_add_(sizes, sam.eta)
+    torch._foreach_mul_(sizes, gradients)
+    return sizes
+
+
+def add_unless_(weights: list[Tensor], steps: list[Tensor], overflowed: Tensor) -> None:
+    """Only an optimizer's kernel can leave all tensors alone without the host knowing."""
+    plain = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0)
+    flags = {"nesterov": False, "maximize": True, "is_first_step": False}
+    fused_sgd: Callable[..., None] = torch._fused_sgd_
+    fused_sgd(weights, steps, [], lr=1.0, found_inf=overflowed.float(), **plain, **flags)
+
+
+def is_capturing() -> bool:
+    """Whether operations are being recorded in a CUDA graph, to be run later without Python."""
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # There is no CUDA.
+        return False
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -173,7 +219,9 @@ def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 
 def clone(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies of this rank's parts, for `restore_`."""
-    return [local(tensor.detach()).clone() for tensor in tensors]
+    parts = [local(tensor.detach()) for tensor in tensors]
+    restore_(copies := [*map(torch.empty_like, parts)], parts)
+    return copies
 
 
 def lazy_clone(tensor: Tensor) -> Tensor | None:
@@ -219,7 +267,7 @@ def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
 
 
 def bookmark_randomness(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """Return a function that rewinds those generators, NumPy's and Python's to where they are now."""
+    """Return a function that rewinds those generators, NumPy's and Python's to now."""
     states, rewind_others = random_states(devices), randomness.bookmark()
 
     def rewind() -> None:

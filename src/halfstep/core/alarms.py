@@ -52,7 +52,8 @@ def find_it(advice: Advice) -> str:
     find = f"Run {advice.diagnose} on a failing batch to find where it starts."
     if advice.heals:
         return f"Healing is on, and could not train on these batches in float32 either. {find}"
-    return f"{find} If float16 is at fault, {advice.whole_step.format('heal=True')} repairs it as it runs."
+    healing = advice.whole_step.format("heal=True")
+    return f"{find} If float16 is at fault, {healing} repairs the model as it trains."
 
 
 def warn_of_skips(

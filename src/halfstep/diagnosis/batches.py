@@ -45,7 +45,7 @@ class _Indexed:
 
 
 def readings(batch: Batch, limit: int | None, list_limit: int | None) -> list[Batches]:
-    """The likeliest first. `[a, b]` may be two batches, or one of two parts: only a run can tell."""
+    """The likeliest first. Only a run can tell if `[a, b]` is two batches, or one of two parts."""
     classes = " ".join(cls.__name__ for cls in (*type(batch).__mro__, batch.__class__))
     one, several = Batches([batch]), Batches(batch, limit)
     if "PyDataset" in classes:

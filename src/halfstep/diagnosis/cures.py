@@ -1,4 +1,4 @@
-"""What to keep in float32 for a fault: first the layer, then what feeds it, then what encloses it."""
+"""What to keep in float32 for a fault: the layer, then what feeds it, then what encloses it."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -37,7 +37,7 @@ class Cures:
         yield from self.local(forward, origin)
         path: str | None = origin.path
         while path not in (ROOT, LOSS, None):
-            yield self.inside({path := self._layers[path].parent or ROOT})  # type: ignore[index]
+            yield self.inside({path := self._layers[path].parent or ROOT})
         yield self.inside({ROOT})
 
     def local(self, forward: Forward, origin: Origin) -> Iterator[set[str]]:

@@ -43,7 +43,7 @@ class Drift:
         return first is None or not first.random
 
     def _samples(self, event: Event) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Those of each tensor in both passes, but for entries that the loss ignores, as padding."""
+        """Each tensor's in both passes, less the entries that the loss ignores, as padding."""
         twin = self._twins[event]
         for index, (half, full) in enumerate(zip(event.values, twin.values, strict=False)):
             if half.size == full.size > 0:
@@ -80,7 +80,7 @@ class Drift:
         return [event for event in self.jumps(_FAR) if self._is_wrong(event)][:1]
 
     def _is_wrong(self, event: Event) -> bool:
-        """As opposed to a few entries that a near tie sent another way, or what is left of x - x."""
+        """As opposed to a few entries that a near tie sent elsewhere, or the residue of x - x."""
         entry = self._twins.get(event.scope) if event.scope else None
         for half, full in self._samples(event):
             size = math.sqrt(np.mean(full**2))

@@ -117,10 +117,13 @@ def _describe(origin: Origin) -> str:
         place = "The arithmetic in the loss function"
     subject = place if origin.between else str(origin.site or "It")
     by_kind = {
-        "near_limit": f"Values reach {peak}, which is {origin.peak / FLOAT16_MAX:.0%} of float16's limit.",
+        "near_limit": (
+            f"Values reach {peak}, which is {origin.peak / FLOAT16_MAX:.0%} of float16's limit."
+        ),
         "rounded": (
-            f"{subject} casts whole numbers up to {origin.peak:.0f}, such as ids or positions, to float16, "
-            "which rounds those above 2048. Keep them in an integer dtype, or repair the model."
+            f"{subject} casts whole numbers up to {origin.peak:.0f}, such as ids or positions, to "
+            "float16, which rounds those above 2048. Keep them in an integer dtype, or repair the "
+            "model."
         ),
         "wrong_values": (
             f"{subject} gives finite values that are far from float32's: something inside "

@@ -58,7 +58,9 @@ class Forward:
     def _within(self, kind: str, scope: Event | None, position: int, peak: float = 0.0) -> Origin:
         path = scope.path if scope else LOSS
         between = path == LOSS or not self._layers[path].is_leaf
-        return Origin(kind, path, position, peak, self.peak(scope), between, scope and scope.site)
+        return Origin(
+            kind, path, position, peak, self.peak(scope), between, scope.site if scope else None
+        )
 
     def _newly_broken(self, event: Event) -> bool:
         return event.broken and not (event in self._twin and self._twin[event].broken)

@@ -56,7 +56,7 @@ def measure(array: np.ndarray, masks: bool = True, half: bool = False) -> Range:
         broken = not (finite := np.isfinite(values)).all()
         values = np.where(finite, values, 0)
         low, high = float(values.min()), float(values.max())
-    peak = max(high, -low)
+    peak: float = max(high, -low)
     # Squares of that size would leave float32's range.
     values = values if 1e-12 < peak < 1e12 else values.astype(np.float64)
     return Range(

@@ -99,9 +99,11 @@ class Result:
             return "Nothing to repair." + " Train with a loss scaler." * (self.output_error is None)
         if self.float32_layers:
             count = len(self.float32_layers)
+            keep = "To be safe, keep" if self.at_risk else "Keep"
+            target = "model" if self.structure else "loss_fn"
             return (
-                f"{'To be safe, keep' if self.at_risk else 'Keep'} {count} layer{'s' * (count > 1)} in float32, which was run and works: "
-                "model = halfstep.repair(model, report)"
+                f"{keep} {count} layer{'s' * (count > 1)} in float32, which was run and works: "
+                f"{target} = halfstep.repair({target}, report)"
             )
         for finding in self.findings:
             if finding.kind in FIXES:

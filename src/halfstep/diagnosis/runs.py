@@ -1,4 +1,4 @@
-"""Runs a model's passes: each batch in each mode, in float32 once, and in float16 under any plan."""
+"""Runs a model's passes: each batch in each mode, once in float32, then under any plan."""
 
 import inspect
 from collections.abc import Callable, Collection

@@ -145,7 +145,7 @@ class Caster(Walker):
 
     @staticmethod
     def _cast(value: Value, variable: Any, dtype: Any, operation: str) -> jax.Array:
-        """A constant in float16 code was rounded as it was traced. Masks and epsilons are guessed."""
+        """Constants in float16 code were rounded when traced, so masks and epsilons are guessed."""
         is_constant = not isinstance(value.array, jax.Array) and np.ndim(value.array) == 0
         if is_constant and dtype == _FLOAT32 and variable.aval.dtype == jnp.float16:
             if math.isinf(number := float(value.array)) and operation in ("add", "sub", "mul", ""):

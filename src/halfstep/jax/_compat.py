@@ -43,7 +43,7 @@ def scan_parts(eqn: PyTree) -> tuple[int, int]:
 
 
 def shard_map_like(eqn: core.JaxprEqn, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    params = eqn.params
+    params: PyTree = eqn.params
     return jax.shard_map(
         function,
         mesh=params["mesh"],

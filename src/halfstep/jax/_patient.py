@@ -1,4 +1,4 @@
-"""A JAX trainer as healing sees it. All processes hold one global batch, so they need not confer."""
+"""A JAX trainer as healing sees it. All processes hold the same global batch, so none confers."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class JaxPatient(Patient):
     _write: Callable[[State], None]
 
     can_split = True
-    state = property(lambda self: self._read(), lambda self, new: self._write(new))  # type: ignore[assignment]
+    state = property(lambda self: self._read(), lambda self, new: self._write(new))
 
     def _count(self, pieces: int) -> int:
         """The fewest micro-batches that are small enough, and divide the batch."""

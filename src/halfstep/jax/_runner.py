@@ -74,6 +74,11 @@ class Runner(abc.ABC):
         self._compilations += len(step.executables) - known
         return executable
 
+    @property
+    def _step(self) -> Compiled:
+        """The ordinary step."""
+        return self._steps[False, 1]
+
     def _attempt(self, batch: Batch, float32: bool = False, pieces: int = 1) -> Logs:
         executable = self._executable(batch, float32, pieces)
         with interrupts.deferred():  # The old arrays are gone before the new ones are in place.

@@ -48,9 +48,11 @@ class Split:
 
     def join(self, arrays: Sequence[jax.Array]) -> PyTree:
         given = iter(arrays)
-        nodes = self._inner.unflatten([next(given) if x is None else x for x in self._static])
+        nodes = jax.tree.unflatten(
+            self._inner, [next(given) if x is None else x for x in self._static]
+        )
         by_key = dict(zip(self._order, nodes, strict=True))
-        return self._structure.unflatten([by_key[key] for key in self._keys])
+        return jax.tree.unflatten(self._structure, [by_key[key] for key in self._keys])
 
 
 class Traced:
@@ -63,7 +65,7 @@ class Traced:
 
     @property
     def weight_paths(self) -> list[str | None]:
-        """For each array, its path if it is in the function or, failing that, its first argument."""
+        """Each array's path, if it is in the function or, failing that, its first argument."""
         places = [tuple(getattr(key, "idx", None) for key in p[:2]) for p in self._given.paths]
         depth = 1 if any(place[0] == 0 for place in places) else 2
         wanted = (0,) if depth == 1 else (1, 0)

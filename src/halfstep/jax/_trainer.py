@@ -165,8 +165,8 @@ class Trainer(Runner):
         """A trainer for a Keras model on the JAX backend: its loss, metrics, optimizer and state.
 
         A batch is `(x, y)` or `(x, y, sample_weight)`. The options are `rule`, `sam`, `retries`,
-        `heal`, `accumulation_steps`, `weight_fn` and `shard_optimizer_state`. The first four default to
-        the model's.
+        `heal`, `accumulation_steps`, `weight_fn` and `shard_optimizer_state`. The first four
+        default to the model's.
         """
         from halfstep.jax._from_keras import KerasTrainer
 

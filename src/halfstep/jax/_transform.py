@@ -216,7 +216,7 @@ def value_and_grad(fun: Callable[..., PyTree], *, has_aux: bool = False) -> Call
 
 
 def if_applied(opt_state: optax.OptState, new: PyTree, old: PyTree) -> PyTree:
-    """`new` if the step that gave `opt_state` was applied, and else `old`: for BatchNorm's state."""
+    """`new` if the step that gave `opt_state` was applied, and else `old`."""
     return arrays.keep_finite_if(machine.was_applied(_scaler(opt_state)), old, new)
 
 

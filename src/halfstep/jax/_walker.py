@@ -213,7 +213,9 @@ class Walker(abc.ABC):
         return [*map(Value, (*carry, *stacks))]
 
     # The diagnosis replaces these three with Python's own control flow.
-    switch, repeat, sweep = map(staticmethod, (jax.lax.switch, jax.lax.while_loop, jax.lax.scan))
+    switch: Callable[..., PyTree] = staticmethod(jax.lax.switch)
+    repeat: Callable[..., PyTree] = staticmethod(jax.lax.while_loop)
+    sweep: Callable[..., PyTree] = staticmethod(jax.lax.scan)
 
     def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """A function with its own derivative. That is traced when it is needed, and walked too."""

@@ -105,7 +105,7 @@ def random_in_float32() -> Iterator[None]:
 
 @contextlib.contextmanager
 def casts_to_float32() -> Iterator[None]:
-    """Have a cast to half precision give float32: a layer may name the dtype, whatever its policy."""
+    """Have a cast to half precision give float32. A layer may name a dtype against its policy."""
 
     def cast(original: Method, x: Tensor, dtype: object) -> Tensor:
         half = keras.backend.standardize_dtype(dtype) in ("float16", "bfloat16")

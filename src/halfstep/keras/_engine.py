@@ -16,7 +16,7 @@ from halfstep.core import machine
 from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.settings import StepOptions
-from halfstep.core.state import Scalar, State, Tensor, select
+from halfstep.core.state import HOST, Scalar, State, Tensor, select
 from halfstep.keras._backends import control, gradients, replicas, scalars, state
 from halfstep.keras._backends.base import Fit, Pairs, Run
 from halfstep.keras._carried import Carried, Saved
@@ -44,9 +44,13 @@ class KerasEngine(Engine):
     xp = scalars.xp
 
     def __init__(
-        self, fit: Fit, scaler: Scaler, options: StepOptions, others: dict[str, Scaler]
+        self,
+        fit: Fit,
+        scaler: Scaler,
+        options: StepOptions,
+        others: dict[str, Scaler] | None = None,
     ) -> None:
-        self._others = others
+        self._others = others or {}
         self._fit, self._model, self._scaler, self._options = fit, fit.model, scaler, options
         self._has_own_step = has_own_step(fit.model)
 
@@ -59,7 +63,7 @@ class KerasEngine(Engine):
         return logs | {name: scalars.as_log(logs[name]) for name in ours}
 
     def _guard_several(self, run: Run) -> Logs:
-        """Each optimizer decides for itself, and for its weights. The rest is kept if any stepped."""
+        """Each optimizer decides for its own weights. The rest is kept if any stepped."""
         scalers = {"": self._scaler, **self._others}
         calls = {name: StepCall(defers_update=False, name=name or None) for name in scalers}
         before, states = self.snapshot(), {name: scaler.state for name, scaler in scalers.items()}
@@ -69,10 +73,10 @@ class KerasEngine(Engine):
                     calls[name].values = [v.value for v in scaler.variables]
                 stack.enter_context(scaler.usage.during(calls[name]))
             logs = _checked(run(), any(call.applied for call in calls.values()))
-        finite, any_applied, own, ours = _logs_are_finite(logs), False, dict[int, Scalar](), {}
+        finite, any_applied, own, ours = _logs_are_finite(logs), False, dict[int, Scalar](), Logs()
         for name, scaler in ((n, s) for n, s in scalers.items() if calls[n].applied):
-            if calls[name].values:
-                state.restore(scaler.variables, calls[name].values)
+            if values := calls[name].values:
+                state.restore(scaler.variables, values)
             if not name:
                 self._blame_loss(states[name], self._loss_is_finite(calls[name], logs))
             after = scaler.state
@@ -91,6 +95,8 @@ class KerasEngine(Engine):
         before = None if call.defers_update else self._scaler.state
         with self._scaler.usage.during(call):
             logs = _checked(batch(), call.applied or not self._has_own_step)
+        if before and self.xp is HOST and machine.was_applied(self._scaler.state):
+            return Pass(None, logs)  # `scale_loss` lets no bad loss through, which spares a wait.
         finite = self._loss_is_finite(call, logs)
         return Pass(call.gradients, logs, self._blame_loss(before, finite) if before else finite)
 

@@ -21,7 +21,7 @@ def _multiply_adds(name: str, args: list[Tensor], result: Tensor) -> int:
     outputs = _size(result.shape)
     if name == "einsum":
         operands, _, kept = args[0].replace(" ", "").partition("->")
-        summed = {}
+        summed: dict[str, int] = {}
         for letters, shape in zip(operands.split(","), shapes, strict=False):
             head, _, tail = letters.partition("...")
             summed |= dict(zip(head, shape, strict=False)) | dict(

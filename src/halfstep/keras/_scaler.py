@@ -9,7 +9,7 @@ import keras
 from halfstep.core import alarms, machine
 from halfstep.core.rules import Fixed, Rule
 from halfstep.core.settings import StepOptions
-from halfstep.core.state import Observation, Scalar, State
+from halfstep.core.state import HOST, Observation, Scalar, State
 from halfstep.core.status import Watch
 from halfstep.keras import _compat, _state
 from halfstep.keras._backends import control, gradients, replicas, scalars
@@ -34,6 +34,7 @@ class Scaler(Updater):
     """All that halfstep adds to an optimizer. A plain object, so that Keras does not track it."""
 
     xp = scalars.xp
+    _known: tuple[object, State] | None = None
 
     def __init__(
         self, rule: Rule, inner: keras.Optimizer, add_variable: Callable[..., keras.Variable]
@@ -48,11 +49,16 @@ class Scaler(Updater):
     @property
     def state(self) -> State:
         """The state, in the form that the backend runs the rule on."""
-        return _state.unpack([scalars.read(v.value) for v in self.variables])
+        values = [v.value for v in self.variables]
+        if self._known is None or not scalars.are_unchanged(values, self._known[0]):
+            return _state.unpack([*map(scalars.read, values)])
+        return self._known[1]
 
     @state.setter
     def state(self, state: State) -> None:
         replicas.once(lambda state: _state.assign(self.variables, state), state)
+        if self.xp is HOST:  # To read it back would be to wait on the device.
+            self._known = scalars.mark([v.value for v in self.variables]), machine.in_float32(state)
 
     def host_state(self) -> State:
         return _state.to_host([v.value for v in self.variables])
@@ -79,7 +85,7 @@ class Scaler(Updater):
         inner, pairs, scale = (
             self._inner,
             result.gradients,
-            scalars.read(self.variables.scale.value),
+            self.state.scale,
         )
 
         def update() -> None:
@@ -98,7 +104,8 @@ class Scaler(Updater):
             self.rule = unscaled
             warnings.warn(
                 f"train_step does not call `{call.name}.scale_loss(loss)`, so its gradients are "
-                "taken to be unscaled. Its bad steps are skipped, but small gradients may underflow.",
+                "taken to be unscaled. Its bad steps are skipped, but small gradients may "
+                "underflow.",
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -1,4 +1,4 @@
-"""A prepared model's `train_function`: it runs the guarded step, heals it, and looks for trouble."""
+"""A prepared model's `train_function`: it runs the step, heals it, and looks for trouble."""
 
 import contextlib
 import functools
@@ -105,7 +105,7 @@ class TrainFunction:
 
 
 class _KerasPatient(Patient):
-    gather = staticmethod(replicas.gather)  # type: ignore[assignment]
+    gather = staticmethod(replicas.gather)
 
     def __init__(self, function: TrainFunction, turn: Turn) -> None:
         self._function, self._turn, self.batch = function, turn, turn.batch

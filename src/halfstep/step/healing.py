@@ -1,4 +1,4 @@
-"""`heal=True`: what becomes of a batch that float16 fails on. It runs on the host, between steps."""
+"""`heal=True`: what the host does, between steps, with a batch that float16 fails on."""
 
 import functools
 import json

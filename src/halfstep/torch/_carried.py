@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from halfstep._arrays.torch import DTensor
 from halfstep.core.state import Scalar
 from halfstep.torch import _compat
 from halfstep.torch._copies import Copies, Habits, choose

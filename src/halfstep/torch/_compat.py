@@ -6,19 +6,25 @@ The batched kernels, whose names are private too, are in `halfstep._arrays.torch
 import contextlib
 import functools
 import gc
+import importlib
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from halfstep._patching import Patch, Shared
+
+if TYPE_CHECKING or torch.distributed.is_available():
+    from torch.distributed.fsdp import FSDPModule
+else:
+    FSDPModule = type("FSDPModule", (), {})
 
 T = TypeVar("T")
 
@@ -28,14 +34,55 @@ COMPILED_MODULE = "_orig_mod"
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
 
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 has float16's ten bits. From PyTorch 2.9 its two sets of switches refuse to be mixed."""
+    backends, new = torch.backends, hasattr(torch.backends, "fp32_precision")
+    cudnn = [backends.cudnn.conv, backends.cudnn.rnn] if new else [backends.cudnn]  # type: ignore[attr-defined]
+    name, off = ("fp32_precision", "ieee") if new else ("allow_tf32", False)
+    with contextlib.ExitStack() as undo:
+        for switch in (backends.cuda.matmul, *cudnn):
+            undo.callback(setattr, switch, name, getattr(switch, name))
+            setattr(switch, name, off)
+        yield
+
+
+TRUE_FLOAT32 = Shared(_without_tf32)
+
 AUTOCAST_SWITCH, AUTOCAST_DTYPE = (Patch(torch, f"set_autocast_{x}") for x in ("enabled", "dtype"))
 """A model may enter autocast itself, as Accelerate makes it. Nothing else overrules that."""
 
 ACCELERATOR = torch._C._get_accelerator().type.replace("cpu", "cuda")
 """The type of device that this build has besides the CPU. Asking so starts no driver."""
 
+CHILDREN = "_modules"
+
 CONVERT, REPLICATE, SCRIPT = "_apply", "_replicate_for_data_parallel", "__prepare_scriptable__"
 """The methods behind `.half()`, `DataParallel` and `torch.jit.script`, none of which has a hook."""
+
+
+def autocast_for(model: nn.Module, dtype: torch.dtype) -> torch.autocast:
+    """For the accelerator, if the model has any weight there: its first may be on the CPU."""
+    device = next((p.device.type for p in model.parameters() if not p.is_cpu), "cpu")
+    return torch.autocast(device, dtype, dtype != torch.float32)
+
+
+@torch.compiler.assume_constant_result  # So it runs as plain Python, while a graph is traced.
+def compile_backward_without_autocast() -> bool:
+    """The compiler would autocast a float32 layer's backward pass, as eager code does not."""
+    config = importlib.import_module("torch._functorch.config")
+    if hasattr(config, "backward_pass_autocast"):
+        if config.backward_pass_autocast == "same_as_forward":
+            config.backward_pass_autocast = "off"  # type: ignore[attr-defined]
+    elif torch.is_grad_enabled():
+        warnings.warn(
+            "This PyTorch compiles a repaired layer's backward pass in float16, where it may "
+            "overflow. If steps are skipped, train without torch.compile, or upgrade PyTorch.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return True
 
 
 def takes_scale(optimizer: Optimizer) -> bool:
@@ -111,7 +158,7 @@ def after_join(model: DistributedDataParallel, listener: Callable[[Any, int], No
 
 @contextlib.contextmanager
 def unsynced(model: nn.Module) -> Iterator[None]:
-    """Keep DDP from every collective, and leave it as it was: `no_sync` spares only the gradients."""
+    """Keep DDP from every collective. `no_sync` would spare only those of the gradients."""
     with contextlib.ExitStack() as undo:
         for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
             if own := vars(ddp).get("forward"):
@@ -122,7 +169,7 @@ def unsynced(model: nn.Module) -> Iterator[None]:
 
 
 def save_with_adapter(config: Any, entries: dict[str, object]) -> None:
-    """PEFT drops unknown settings, but keeps what is in `auto_mapping`, which it fills as it saves."""
+    """PEFT drops unknown settings, but keeps `auto_mapping`, which it fills as it saves."""
     vars(config)["save_pretrained"] = functools.partial(_save_adapter_config, config, entries)
 
 

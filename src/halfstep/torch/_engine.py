@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ class TorchEngine(Engine):
             repeats_passes,
         )
         self._parameters = _scaler.parameters(optimizer)
-        self._device = self._parameters[0].device
+        self._device = _scaler.main_device(optimizer)
 
     def begin_attempt(self) -> None:
         self._optimizer.zero_grad()
@@ -80,7 +80,12 @@ class TorchEngine(Engine):
         if not self._repeats_passes:
             return _Snapshot(carried, lambda: None)
         devices = {p.device for p in self._parameters}
-        return _Snapshot(carried, arrays.bookmark_randomness(devices))
+        rewind = arrays.bookmark_randomness(devices)
+        if self._device.type == "cuda" and any(
+            isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()
+        ):
+            rewind()  # cuDNN keeps a generator for dropout, which it seeds anew only after this.
+        return _Snapshot(carried, rewind)
 
     def restore(self, snapshot: _Snapshot) -> None:
         snapshot.carried.restore()
@@ -110,14 +115,24 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def sam_squares(self, sam: SAM, gradients: _Pairs) -> tuple[Tensor, Tensor]:
-        directions = (sam_math.direction(sam, p, _canonical(g)) for p, g in gradients)
+        weights, grads = _unzipped(gradients)
+        if arrays.are_batchable(weights, grads):
+            directions = arrays.sam_directions(sam, weights, grads)
+        else:
+            directions = [sam_math.direction(sam, p, _canonical(g)) for p, g in gradients]
         return arrays.sam_squares(directions, self._device, self._group)
 
     @contextlib.contextmanager
     def uphill(self, sam: SAM, gradients: _Pairs, stride: Stride, finite: Scalar) -> Iterator[None]:
-        moved = [p for p, _ in gradients]
+        moved, steps = _unzipped(gradients)
+        if is_batched := arrays.are_batchable(moved, steps):
+            gradients.clear()
+            steps = _all_steps(sam, moved, steps, stride)
         saved = arrays.clone(moved)
         try:
+            if is_batched:
+                arrays.add_unless_([p.detach() for p in moved], steps, ~finite)
+            del steps
             while gradients:
                 _ascend(sam, *gradients.pop(), stride)
             torch.clear_autocast_cache()  # It holds float16 casts of the weights.
@@ -127,7 +142,7 @@ class TorchEngine(Engine):
             torch.clear_autocast_cache()
 
 
-def loss_and_logs(result: object) -> tuple[Tensor, Logs]:
+def loss_and_logs(result: Any) -> tuple[Tensor, Logs]:
     """What `loss_fn` returned: the loss, that with logs, or a model's output that holds it."""
     loss, logs = (*result, {})[:2] if isinstance(result, tuple) else (result, {})
     if not isinstance(loss, Tensor):
@@ -135,10 +150,10 @@ def loss_and_logs(result: object) -> tuple[Tensor, Logs]:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
         raise ValueError(
-            "`loss_fn` must return a scalar tensor, or an output that holds one as `loss`. "
-            f"Received: {found}"
+            "`loss_fn` must return the loss, or an output that holds it as `loss`: a scalar "
+            f"tensor. Received: {found}"
         )
-    return loss, logs
+    return loss, cast(Logs, logs)
 
 
 def graph_of(loss: Tensor) -> Iterator[Node]:
@@ -161,6 +176,23 @@ def backward_zeros(loss: Tensor) -> None:
         for node in graph_of(loss):
             hooks.enter_context(node.register_prehook(zeros))
         loss.backward()
+
+
+def _unzipped(pairs: _Pairs) -> tuple[list[Tensor], list[Tensor]]:
+    return [weight for weight, _ in pairs], [gradient for _, gradient in pairs]
+
+
+@torch.no_grad()
+def _all_steps(
+    sam: SAM, weights: list[Tensor], gradients: list[Tensor], stride: Stride
+) -> list[Tensor]:
+    """`core.sam.ascent` in batched kernels. It uses up the gradients."""
+    steps = arrays.sam_directions(sam, weights, gradients)
+    if steps is not gradients:
+        gradients.clear()
+    for factor in stride:
+        arrays.multiply_(steps, factor)
+    return arrays.sam_directions(sam, weights, steps)
 
 
 def _canonical(gradient: Tensor) -> Tensor:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
-from halfstep._arrays.torch import Group
+from halfstep._arrays.torch import DTensor, Group
 from halfstep.core import formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.sam import SAM
@@ -98,8 +97,8 @@ class GradScaler(torch.amp.GradScaler):
         if isinstance(outputs, Tensor):
             if self._scaler.scale is None:
                 self._lazy_init_scale_growth_tracker(outputs.device)
-            if outputs.ndim == 0:
-                check = arrays.local(outputs.detach()).to(self._scaler.scale.device) * 0  # type: ignore[union-attr]
+            if outputs.numel() == 1:
+                check = arrays.local(outputs.detach()).reshape(()).to(self._scaler.scale.device) * 0  # type: ignore[union-attr]
                 self._loss_check = check if self._loss_check is None else self._loss_check + check
             return arrays.widen(outputs) * self._scaler.scale_on(outputs.device)
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
@@ -123,13 +122,15 @@ class GradScaler(torch.amp.GradScaler):
                     "`scaler.scale(loss).backward()` first."
                 )
             self._lazy_init_scale_growth_tracker(torch.device(self._device))  # To vote.
+        self._scaler.keep_scale_of_gradients()
         progress = self._progress_of(optimizer)
         # As in the stock class, and since it may be another optimizer's, a bad loss counts only on
         # top of bad gradients. But a rank that holds a shard of them cannot tell if they are.
         sharded = any(isinstance(g, DTensor) for g in grads[:1])
         decides = sharded and len(self._checked_for) == 1 and not isinstance(self.rule, Backoff)
-        finite = True if self._loss_check is None else self._loss_check == 0
-        progress.total = self._scaler.measure(grads, finite, only_if_overflowed=not decides)
+        progress.total = self._scaler.measure(
+            grads, self._loss_check, only_if_overflowed=not decides
+        )
         if progress.overflowed is not False:
             progress.total = progress.total + torch.where(progress.overflowed, math.inf, 0.0)
         return grads
@@ -167,9 +168,9 @@ class GradScaler(torch.amp.GradScaler):
             with torch.no_grad():
                 self._measure(optimizer, "step")
         progress.total = _scaler.verdict_for(optimizer, progress.total)
-        accepted = machine.accepts(
-            scaler.state_beside(progress.total).scale, Observation(progress.total**0.5)
-        )
+        on_board = scaler.is_graphed and isinstance(progress.total, Tensor)
+        scale = scaler.scale if on_board else scaler.host_state().scale
+        accepted = machine.accepts(scale, Observation(progress.total**0.5))
         if progress.buffers is not None:
             progress.buffers.keep_finite_if(accepted)
         divisor = None if progress.unscaled else scaler.scale
@@ -182,7 +183,7 @@ class GradScaler(torch.amp.GradScaler):
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Move the scale, or set it to `new_scale`. Call this once, after all optimizers' steps.
 
-        Waits on the device every `stall_after` steps, and when `new_scale` is given.
+        Waits on the device only when a stall is near, or `new_scale` is given.
 
         Raises:
             halfstep.StallError: After `stall_after` hopeless skips in a row.
@@ -199,12 +200,14 @@ class GradScaler(torch.amp.GradScaler):
             new_scale, calm = self._checked(new_scale), self._get_growth_tracker()
         self._progress, self._loss_check = {}, None
         if totals:
-            totals = [arrays.number_if_on_cpu(t) if isinstance(t, Tensor) else t for t in totals]
-            state = scaler.state_beside(total := sum(totals[1:], totals[0]))
-            advance = (
-                machine.advance_as_stock if isinstance(self.rule, Backoff) else machine.advance
-            )
-            scaler.store(advance(scaler.xp, self.rule, state, machine.observation_from_sum(total)))
+            totals = [arrays.peek(t) if isinstance(t, Tensor) else t for t in totals]
+            total, is_classic = sum(totals[1:], totals[0]), isinstance(self.rule, Backoff)
+            advance = machine.advance_as_stock if is_classic else machine.advance
+            if isinstance(total, Tensor) and not scaler.is_graphed:
+                scaler.defer(total, advance)
+            else:
+                state, observation = scaler.state_beside(total), machine.observation_from_sum(total)
+                scaler.store(advance(scaler.xp, self.rule, state, observation))
         if new_scale is not None:
             scaler.replace(scaler.host_state()._replace(scale=new_scale, calm=calm))
         if totals:
@@ -218,6 +221,16 @@ class GradScaler(torch.amp.GradScaler):
                 f"{rule.max_scale:g}. Received: new_scale={scale!r}"
             )
         return scale
+
+    def _found_inf_per_device(self, optimizer: Optimizer) -> dict[torch.device, Tensor]:
+        if (total := self._progress_of(optimizer).total) is None:
+            return {}
+        found = torch.as_tensor(total).isfinite().logical_not().float()
+        return {found.device: found}
+
+    def _check_inf_per_device(self, optimizer: Optimizer) -> dict[torch.device, Tensor]:
+        self._measure(optimizer, "_check_inf_per_device")
+        return self._found_inf_per_device(optimizer)
 
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""

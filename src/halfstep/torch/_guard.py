@@ -15,7 +15,7 @@ from halfstep.core.state import Observation, Scalar
 from halfstep.step import interrupts, program
 from halfstep.step.engine import Batch, Logs, Pass
 from halfstep.step.healing import HEALED
-from halfstep.torch import _scaler
+from halfstep.torch import _compat, _scaler
 from halfstep.torch._batches import map_arrays
 from halfstep.torch._engine import Part, TorchEngine
 from halfstep.torch._grad_scaler import GradScaler
@@ -109,7 +109,7 @@ class Guard(GradScaler):
         self.load_state_dict(state_dict)
 
     def update_after(self, optimizer: Optimizer) -> None:
-        """`update` for this optimizer's step alone. Others may have been unscaled, to be clipped."""
+        """`update` for this optimizer alone. Others may have been unscaled, to be clipped."""
         others = {key: x for key, x in self._progress.items() if key != id(optimizer)}
         self._progress = {id(optimizer): self._progress[id(optimizer)]}
         try:
@@ -143,7 +143,7 @@ class Guard(GradScaler):
     def finish(
         self, model: nn.Module, optimizer: Optimizer, loss_fn: Callable[..., object]
     ) -> Tensor | None:
-        """Return the loss. If `was_applied`, `.grad` holds the true gradients, for the loop to use."""
+        """Return the loss. If `was_applied`, `.grad` now holds the true gradients."""
         step, scaler, scaled = self._step, self._scaler, self._loss_check is not None
         self.forget_step()
         if step is None or not step.losses:
@@ -151,7 +151,7 @@ class Guard(GradScaler):
         if not scaled:
             raise ValueError(
                 "The training step did not go through its framework's own backward call, so its "
-                "loss was not scaled. Call `self.accelerator.backward(loss)`, not `loss.backward()`."
+                "loss was not scaled. Call `self.accelerator.backward(loss)` in it."
             )
         updater, resume = _Unscaling(scaler, optimizer, None, must_know=True), step.bookmark()
 
@@ -176,7 +176,7 @@ def in_float16(model: nn.Module) -> Iterator[None]:
         return map_arrays(lambda x: x.float() if x.dtype is torch.float16 else x, outputs)
 
     with (
-        torch.autocast(next(model.parameters()).device.type, torch.float16),
+        _compat.autocast_for(model, torch.float16),
         model.register_forward_hook(widen),
     ):
         yield

@@ -1,4 +1,4 @@
-"""Guards a training step that calls its optimizers itself, as a GAN's does. They share one scale."""
+"""Guards a step that calls its optimizers itself, as a GAN's does. They share one scale."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -47,7 +47,7 @@ class ManualSteps:
 
     @contextlib.contextmanager
     def batch(self, schedulers: list[LRScheduler]) -> Iterator[None]:
-        """Hold back the schedulers of skipped steps, and roll the model back if all were skipped."""
+        """Hold back the schedulers of skipped steps, and roll back if all were skipped."""
 
         def unless_skipped(scheduler: LRScheduler) -> Callable[..., None]:
             step, key = scheduler.step, id(scheduler.optimizer)

@@ -1,4 +1,4 @@
-"""Watches the operations of a pass, below autocast and autograd, and keeps a reference in float32."""
+"""Watches a pass's operations, below autocast and autograd, and keeps a reference in float32."""
 
 import contextlib
 import math
@@ -93,7 +93,7 @@ def _is_wide(tree: object) -> bool:
 
 @contextlib.contextmanager
 def watched(trace: Trace, is_reference: bool) -> Iterator[None]:
-    """An autocast that the model enters itself stays off in a reference, and is float16 otherwise."""
+    """A model's own autocast stays off in a reference, and is float16 otherwise."""
 
     def off(switch: Callable[..., None], *args: object) -> None:
         switch(*args[:-1], False)
@@ -108,5 +108,7 @@ def watched(trace: Trace, is_reference: bool) -> Iterator[None]:
             (_compat.AUTOCAST_SWITCH, off) if is_reference else (_compat.AUTOCAST_DTYPE, float16)
         )
         stack.enter_context(patch.through(detour))
+        if is_reference:
+            stack.enter_context(_compat.TRUE_FLOAT32)
         stack.enter_context(_Watching(trace, is_reference))
         yield

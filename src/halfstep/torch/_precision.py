@@ -72,6 +72,7 @@ def _pin(model: nn.Module, chosen: list[nn.Module]) -> None:
     root = _layers.all_modules(model)[ROOT]
     if chosen and not _repair.is_pinned(root):
         vars(root)[_compat.CONVERT] = functools.partial(_convert_and_blend, root)
+        vars(root)[_compat.SCRIPT] = functools.partial(_repair.for_torchscript, root)
         _blend(root)
 
 

@@ -34,7 +34,7 @@ def _measure(tensor: Tensor, masks: bool = True) -> Range:
 
 
 class _Taps:
-    """Measures a tensor and its gradient once, however many layers it goes into and comes out of."""
+    """Measures a tensor and its gradient once, however many layers it passes between."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._undo, self._seen = undo, WeakIdKeyDictionary()
@@ -43,9 +43,9 @@ class _Taps:
         for tensor in _floats(tree):
             version = 0 if tensor.is_inference() else arrays.version(tensor)
             if tensor not in self._seen or self._seen[tensor][0] != version:
-                self._seen[tensor] = version, _measure(tensor), (places := [])
+                self._seen[tensor] = version, _measure(tensor), []
                 if tensor.requires_grad:
-                    hook = functools.partial(self._saw_gradient, places)
+                    hook = functools.partial(self._saw_gradient, self._seen[tensor][2])
                     self._undo.enter_context(tensor.register_hook(hook))
             _, value, places = self._seen[tensor]
             places.append((event, len(event.values)))
@@ -110,7 +110,7 @@ class ModelProbe(Probe):
     def _running(
         self, model: nn.Module, trace: Trace, float32: Collection[str] | None
     ) -> Iterator[contextlib.ExitStack]:
-        """The model in that mode and precision, with whatever a pass disturbs put back afterwards."""
+        """The model in that mode and precision. What a pass disturbs is put back afterwards."""
         with contextlib.ExitStack() as undo:
             undo.callback(Carried(model).restore)
             undo.callback(_compat.reshard, model)

@@ -32,7 +32,7 @@ class Joins:
     def in_use(self) -> bool:
         return any(map(_compat.joins, self._models))
 
-    def _follow(self, group: dist.ProcessGroup, last: int) -> None:
+    def _follow(self, group: "dist.ProcessGroup", last: int) -> None:
         state = [self._read()]
         dist.broadcast_object_list(state, dist.get_global_rank(group, last), group)
         self._write(state[0])

@@ -57,16 +57,16 @@ class _Forward:
             return self.replaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    # Transformers reads the signature, and TorchScript the source.
+    # Transformers reads the signature.
     __wrapped__ = property(lambda s: s.replaced or type(s.module).forward.__get__(s.module))
-    __globals__ = property(lambda self: type(self.module).forward.__globals__)
-    __closure__ = property(lambda self: type(self.module).forward.__closure__)
     __code__ = property(lambda self: type(self.module).forward.__code__)
     __name__ = "forward"
 
 
 class Float32Forward(_Forward):
     def __call__(self, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling():
+            _compat.compile_backward_without_autocast()
         args, kwargs = _widened(args), {name: _widened(x) for name, x in kwargs.items()}
         with (
             torch.autocast("cpu", enabled=False),
@@ -123,7 +123,7 @@ def pin(module: nn.Module) -> None:
             set_forward(part, Float32Forward)
         vars(part)[_PINNED] = True
         vars(part)[_compat.CONVERT] = functools.partial(_convert_but_keep_wide, part)
-        vars(part)[_compat.SCRIPT] = functools.partial(_warn_of_script, part)
+        vars(part)[_compat.SCRIPT] = functools.partial(for_torchscript, part)
         _compat.leave_fused_path(part)
         widen_storage(part)
 
@@ -162,14 +162,25 @@ def _replica(module: nn.Module) -> nn.Module:
     return replica
 
 
-def _warn_of_script(module: nn.Module) -> nn.Module:
+def for_torchscript(module: nn.Module) -> nn.Module:
     warnings.warn(
         "torch.jit.script compiles the modules' own code, so the scripted copy is not repaired. "
         "torch.export, torch.compile and torch.jit.trace keep the repair.",
         RuntimeWarning,
         stacklevel=1,
     )
-    return module
+    return _without_overrides(module)
+
+
+def _without_overrides(module: nn.Module) -> nn.Module:
+    """A copy that shares the weights."""
+    plain = object.__new__(type(module))
+    vars(plain).update({name: x for name, x in vars(module).items() if name not in OVERRIDES})
+    children = _compat.children(module).items()
+    vars(plain)[_compat.CHILDREN] = {
+        name: x if x is None else _without_overrides(x) for name, x in children
+    }
+    return plain
 
 
 def _pass_on_pin(parent: nn.Module, name: str, child: nn.Module | None) -> None:

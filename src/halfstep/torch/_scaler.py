@@ -20,6 +20,7 @@ from halfstep.step.healing import Healer
 from halfstep.torch import _precision
 from halfstep.torch._compat import takes_scale
 from halfstep.torch._copies import Habits
+from halfstep.torch._handover import Board, Later
 from halfstep.torch._ranks import Joins
 
 
@@ -31,6 +32,12 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
     return [
         g for group in optimizer.param_groups for p in group["params"] if (g := p.grad) is not None
     ]
+
+
+def main_device(optimizer: Optimizer) -> torch.device:
+    """That of its first weight that is not on the CPU, if it has one."""
+    weights = (p for group in optimizer.param_groups for p in group["params"])
+    return next((p.device for p in weights if not p.is_cpu), torch.device("cpu"))
 
 
 def refuse_float16(named: dict[str, Tensor]) -> None:
@@ -53,7 +60,7 @@ def _skips_on_device(optimizer: Optimizer) -> bool:
 
 def verdict_for(optimizer: Optimizer, total: Tensor, must_know: bool = False) -> Scalar:
     """The sum over ranks: left on the device if the optimizer can do without the host's knowing."""
-    total = arrays.number_if_on_cpu(total)
+    total = arrays.peek(total)
     if isinstance(total, Tensor) and (must_know or not _skips_on_device(optimizer)):
         return total.item()
     return total
@@ -62,10 +69,14 @@ def verdict_for(optimizer: Optimizer, total: Tensor, must_know: bool = False) ->
 class Scaler:
     """The state, as Python numbers after a step that waited, and as tensors after one that did not.
 
-    `scale` is always a tensor, on the device, and is updated in place.
+    `scale` is always a tensor, on the device, and is updated in place. A step can also be
+    deferred: the rule then runs on the host when the scale is next needed. Once a CUDA graph has
+    been captured, the state is kept on a `Board`.
     """
 
-    _had_gradients = False
+    _had_gradients = is_graphed = False
+    _deferred: tuple[Later, Callable[..., State]] | None = None
+    _board: Board
 
     def __init__(self, rule: Rule, group: Group = None) -> None:
         self.rule, self.group = rule, group
@@ -91,7 +102,8 @@ class Scaler:
         return Habits()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_joins", "habits")}
+        state, unfit = self.host_state(), ("_joins", "habits", "_board", "is_graphed")
+        return {name: x for name, x in vars(self).items() if name not in unfit} | {"state": state}
 
     @property
     def ranks(self) -> Group:
@@ -102,10 +114,40 @@ class Scaler:
         if self.scale is None:
             self._joins.look_for_models(self.group)
             self.scale = torch.full((), self.state.scale, dtype=torch.float32, device=device)
+        if "_board" not in vars(self):  # Memory cannot be pinned during a capture.
+            self._board = Board(self.scale)
+        self.catch_up()
+        if self.is_graphed:
+            self.scale.copy_(self._board.on_device().scale)
         return self.scale.to(device, non_blocking=True)
+
+    def defer(self, total: Tensor, advance: Callable[..., State]) -> None:
+        self._deferred = Later(total), advance
+
+    def catch_up(self) -> None:
+        """Run the rule for a step that was deferred, and notice a capture."""
+        on_device = self._deferred is not None or (self.scale is not None and self.scale.is_cuda)
+        if self._deferred is not None:
+            (total, advance), self._deferred = self._deferred, None
+            observation = machine.observation_from_sum(total.read())
+            self.store(advance(HOST, self.rule, self.state, observation))
+        if on_device and not self.is_graphed and arrays.is_capturing():
+            self._board.write(self.state)
+            self.is_graphed = True
+
+    def keep_scale_of_gradients(self) -> None:
+        """Catch up, but not on the scale: a loss that was not scaled since has met the old one."""
+        if self._deferred is not None:
+            scale = self.state.scale
+            self.catch_up()
+            self.store(self.state._replace(scale=scale))
 
     def host_state(self) -> State:
         """The state as Python numbers. Waits on the device if it is there."""
+        if self._deferred is not None:
+            self.catch_up()
+        if self.is_graphed:
+            return self._board.read()
         if not isinstance(self.state.scale, Tensor):
             return self.state
         split = len(FLOAT_FIELDS)
@@ -113,7 +155,7 @@ class Scaler:
         return State(*floats.tolist(), *ints.tolist())
 
     def replace(self, state: State, rule: Rule | None = None) -> None:
-        self.rule = rule or self.rule
+        self.rule, self._deferred = rule or self.rule, None
         self.store(machine.adopt(self.rule, state))
         self._watch.reset()
 
@@ -124,24 +166,29 @@ class Scaler:
             self.scale.copy_(state.scale)
         else:
             state = machine.in_float32(state)
-            moved = isinstance(self.state.scale, Tensor) or state.scale != self.state.scale
+            moved = self.xp is torch or state.scale != self.state.scale
             if moved and self.scale is not None:
                 self.scale.fill_(state.scale)
+        if self.is_graphed:
+            self._board.write(state)
         self.state = state
 
     def measure(
-        self, grads: list[Tensor], loss_finite: Scalar, only_if_overflowed: bool = False
+        self, grads: list[Tensor], loss_check: Tensor | None, only_if_overflowed: bool = False
     ) -> Tensor:
-        """The total for `machine.observation_from_sum`. One collective, and no wait."""
+        """The sum of all ranks' `machine.summand`, in few kernels, one collective, and no wait.
+
+        `loss_check` is zero, or NaN if the loss was not finite.
+        """
         assert self.scale is not None
         self._had_gradients |= bool(grads)
         ranks = arrays.world_size(group := self.ranks)
-        share = arrays.squares(grads, self.scale.device, ranks)
-        if group is arrays.ALONE:  # The ranks' gradients are the same, but their losses are not.
-            return machine.summand(torch, share, True)
-        if only_if_overflowed and loss_finite is not True:
-            loss_finite = loss_finite | (share < math.inf)
-        return arrays.sum_over_ranks(machine.summand(torch, share, loss_finite), group)
+        share = arrays.squares(grads, self.scale.device, ranks).nan_to_num(math.inf, math.inf)
+        # Under `join` the ranks' gradients are the same, but their losses are not.
+        if loss_check is not None and group is not arrays.ALONE:
+            blamed = share + loss_check
+            share = share.where(share < math.inf, blamed) if only_if_overflowed else blamed
+        return arrays.sum_over_ranks(share, group)
 
     @property
     def xp(self) -> Namespace:
@@ -149,9 +196,12 @@ class Scaler:
 
     def state_beside(self, total: Scalar) -> State:
         """Move the state to the device or to the host, wherever `total` is, and return it."""
-        self.state = (
-            self._as_tensors(self.state) if isinstance(total, Tensor) else self.host_state()
-        )
+        if not isinstance(total, Tensor):
+            self.state = self.host_state()
+        else:
+            self.state = (
+                self._board.on_device() if self.is_graphed else self._as_tensors(self.state)
+            )
         return self.state
 
     def unscale_(self, grads: list[Tensor], divisor: Tensor | None = None) -> None:
@@ -170,6 +220,10 @@ class Scaler:
     ) -> object:
         """Divide the gradients by `divisor`, if given, and step, unless not `accepted`."""
         if accepted is False:
+            if divisor is not None and not takes_scale(
+                optimizer
+            ):  # As the stock class leaves them.
+                self.unscale_(gradients(optimizer), divisor)
             return None
         step: Callable[..., object] = optimizer.step
         if not takes_scale(optimizer):
@@ -180,7 +234,12 @@ class Scaler:
             divisor = own if divisor is None else divisor * own
         fused: Any = optimizer
         fused.grad_scale = divisor
-        fused.found_inf = None if accepted is True else (~accepted).float()
+        if accepted is not True:
+            fused.found_inf = (~accepted).float()
+        elif type(optimizer).__module__.startswith("torch.optim"):
+            fused.found_inf = None  # It spares them a kernel. Others expect a tensor.
+        else:
+            fused.found_inf = torch.zeros((), device=parameters(optimizer)[0].device)
         try:
             return step(*args, **kwargs)
         finally:
@@ -207,7 +266,15 @@ class Scaler:
         if not self._had_gradients and arrays.world_size(self.group) == 1:
             self._had_gradients = True
             alarms.warn_of_no_gradients(self._watch.advice)
-        self._watch.after(1, self.rule, self.host_state, explain)
+        if self.is_graphed and arrays.is_capturing():
+            return
+        # A deferred step is waited for only if it could be the one that stalls the run.
+        waits = self._deferred is None or self.state.hopeless + 1 >= (
+            self.rule.stall_after or math.inf
+        )
+        if waits and self._deferred is not None:
+            self._watch.reset()
+        self._watch.after(1, self.rule, self.host_state if waits else lambda: self.state, explain)
 
     def state_dict(self) -> dict[str, Any]:
         content = {"rule": settings.rule_to_dict(self.rule), "state": self.host_state()._asdict()}
@@ -241,7 +308,8 @@ class TorchUpdater(Updater):
 
     @torch.no_grad()
     def observe(self, result: Pass) -> Observation:
-        total = self._scaler.measure(gradients(self._optimizer), result.loss_finite)
+        check = torch.where(result.loss_finite, 0.0, math.nan)
+        total = self._scaler.measure(gradients(self._optimizer), check)
         total = verdict_for(self._optimizer, total, self._must_know)
         self._scaler.state_beside(total)
         return machine.observation_from_sum(total)

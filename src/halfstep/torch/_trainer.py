@@ -18,7 +18,7 @@ from halfstep.core.sam import SAM
 from halfstep.core.status import Status
 from halfstep.step import interrupts, program
 from halfstep.step.engine import Batch, Logs
-from halfstep.torch import _batches, _scaler
+from halfstep.torch import _batches, _compat, _scaler
 from halfstep.torch._engine import Part, TorchEngine, backward_zeros, loss_and_logs
 from halfstep.torch._patient import TorchPatient
 
@@ -96,6 +96,8 @@ class Trainer:
         """
         scaler, options, optimizer = self._scaler, self._options, self.optimizer
         repeats = bool(options.retries or options.sam or options.heal)
+        if self._device.type == "cuda" and arrays.is_capturing():
+            raise RuntimeError("The trainer cannot be captured in a CUDA graph. `GradScaler` can.")
         scaler.scale_on(self._device)
         must_know = options.retries > 0 or options.heal or self.scheduler is not None
         updater = _scaler.TorchUpdater(scaler, optimizer, self._clip_norm, must_know)
@@ -124,7 +126,7 @@ class Trainer:
 
     @property
     def _device(self) -> torch.device:
-        return self.optimizer.param_groups[0]["params"][0].device
+        return _scaler.main_device(self.optimizer)
 
     def _divided(self, batch: Batch, steps: int) -> Part:
         pieces = _batches.split(batch, steps) if steps > 1 else [(batch, 1)]
@@ -137,7 +139,7 @@ class Trainer:
 
     def _backward(self, part: Part) -> Logs:
         device = self._device
-        with torch.autocast(device.type, self._dtype, self._dtype != torch.float32):
+        with _compat.autocast_for(self.model, self._dtype):
             result = self._loss_fn(self.model, part.data)
         loss, extra = loss_and_logs(result)
         if not part.share:

@@ -38,6 +38,13 @@ class Scalars:
         """A 0-d tensor, or the entries of a vector."""
         return ops.unstack(tensor) if len(tensor.shape) else tensor
 
+    def mark(self, tensors: list[Tensor]) -> object:
+        """For `are_unchanged`, where the rule runs on the host."""
+        raise NotImplementedError
+
+    def are_unchanged(self, tensors: list[Tensor], mark: Any) -> bool:
+        raise NotImplementedError
+
     def vector(self, scalars: Sequence[Scalar], dtype: str) -> Tensor:
         return ops.stack([ops.cast(x, dtype) for x in scalars])
 
@@ -83,7 +90,7 @@ class Gradients(abc.ABC):
     """Measuring and unscaling gradients, which may be sparse or sharded."""
 
     def canonical(self, gradient: Tensor) -> Tensor:
-        """The gradient with repeated sparse rows, or parts on several ranks, added up."""
+        """The gradient as a tensor, with any parts on several ranks added up."""
         return ops.convert_to_tensor(gradient)
 
     def dense(self, gradient: Tensor) -> Tensor:

@@ -36,13 +36,21 @@ def _first(value: T) -> T:
     return tf.distribute.get_strategy().experimental_local_results(value)[0]
 
 
+class _Namespace:
+    """With no int32, which TensorFlow keeps on the host, so that a GPU would wait for each."""
+
+    logical_not = staticmethod(tf.logical_not)
+
+    @staticmethod
+    def where(condition: Scalar, x: Scalar, y: Scalar) -> Scalar:
+        return tf.where(condition, tf.constant(x, tf.int64) if type(x) is type(y) is int else x, y)
+
+
 class Scalars(base.Scalars):
-    xp = tf
+    xp = _Namespace()
 
     def read(self, tensor: Tensor) -> Scalar:
-        tensor = tf.convert_to_tensor(tensor)
-        # Variables are int64, as TensorFlow keeps int32 ones off the GPU. Literals are int32.
-        return super().read(tf.cast(tensor, tf.int32) if tensor.dtype.is_integer else tensor)
+        return super().read(tf.convert_to_tensor(tensor))
 
 
 class Control(base.Control):
@@ -75,11 +83,9 @@ class Control(base.Control):
 
 class Gradients(base.Gradients):
     def canonical(self, gradient: Tensor) -> Tensor:
-        if not isinstance(gradient, tf.IndexedSlices):
-            return super().canonical(gradient)
-        rows, positions = tf.unique(gradient.indices)
-        values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
-        return tf.IndexedSlices(values, rows, gradient.dense_shape)
+        # Repeated rows stay apart, for the optimizer to treat as it would. Under XLA, finding them
+        # is a loop over every token.
+        return gradient if isinstance(gradient, tf.IndexedSlices) else super().canonical(gradient)
 
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
@@ -180,7 +186,9 @@ class Fit(base.Fit):
         def body(count: Scalar, *_: object) -> tuple[Scalar, Scalar, Logs]:
             return count + 1, *attempt(count)
 
-        return tf.while_loop(lambda _, again, logs: again, body, (tf.constant(1), *attempt(0)))[2]
+        return tf.while_loop(
+            lambda _, again, logs: again, body, (tf.constant(1, tf.int64), *attempt(0))
+        )[2]
 
     @contextlib.contextmanager
     def borrowed(self, variables: list[Variable]) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import torch
@@ -37,6 +38,13 @@ class Scalars(base.Scalars):
 
     def read(self, tensor: Tensor) -> Scalar:
         return arrays.local(arrays.summed(tensor)).tolist()
+
+    def mark(self, tensors: list[Tensor]) -> object:
+        return [(tensor, arrays.version(tensor)) for tensor in tensors]
+
+    def are_unchanged(self, tensors: list[Tensor], mark: Any) -> bool:
+        pairs = zip(tensors, mark, strict=True)
+        return all(now is then and arrays.version(now) == version for now, (then, version) in pairs)
 
     def vector(self, scalars: Sequence[Scalar], dtype: str) -> Tensor:
         return torch.tensor(scalars, dtype=getattr(torch, dtype))
@@ -134,11 +142,9 @@ class Autodiff(base.Autodiff):
         tensors = _tensors(variables)
         with base.scope_of(variables, tensors), torch.enable_grad():
             value = loss()
-        return (
-            list(torch.autograd.grad(value, tensors, allow_unused=True))
-            if tensors and value.requires_grad
-            else [None] * len(tensors)
-        )
+        if not (tensors and value.requires_grad):
+            return [None] * len(tensors)  # type: ignore[list-item]
+        return list(torch.autograd.grad(value, tensors, allow_unused=True))
 
     def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
         on_value(tensor)
