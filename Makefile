@@ -1,4 +1,4 @@
-# Every target makes the virtual environment that it needs.
+# Every target but test-gpu makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV = .venv
 SPEED = not slow
@@ -9,7 +9,7 @@ TWO_AT_ONCE = $(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-dire
 KERAS_LANES = lane-tensorflow lane-jax lane-torch
 LANES = lane-plain $(KERAS_LANES)
 
-.PHONY: demo test test-all test-oldest test-newest lint $(LANES)
+.PHONY: demo test test-all test-oldest test-newest test-gpu lint $(LANES)
 
 demo: .venv-demo/installed
 	KERAS_BACKEND=jax .venv-demo/bin/python examples/demo.py
@@ -23,6 +23,9 @@ test-all: .venv/installed
 
 test-oldest test-newest: test-%: .venv-%/installed
 	$(TWO_AT_ONCE) $(LANES) VENV=.venv-$* SPEED="(not slow or every_version)"
+
+test-gpu:
+	$(PYTHON) tests/on_accelerator.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

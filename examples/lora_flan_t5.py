@@ -41,8 +41,9 @@ def trainer_for(way: str, folder: str, steps: int, seed: int) -> transformers.Tr
         [tokenizer(source, text_target=target) for source, target in pairs],
     )
     trainer.remove_callback(transformers.ProgressCallback)
-    if way == "stock float16":
-        trainer.accelerator.native_amp = True  # On a CPU, Accelerate would quietly use float32.
+    if way == "stock float16":  # On a CPU, Accelerate would quietly use float32.
+        trainer.accelerator.native_amp = True
+        trainer.accelerator.scaler = torch.amp.GradScaler(arguments.device.type)
     if way == "halfstep":
         halfstep.transformers.prepare(trainer, heal=True)  # The one line.
     return trainer

@@ -1,9 +1,10 @@
 """Keras picks its backend once per process, so tests marked `keras` run once for each."""
 
+import contextlib
 import os
 from pathlib import Path
 
-from hypothesis import settings
+import pytest
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
@@ -15,9 +16,6 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # `make test` runs two processes at once.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150)
-settings.load_profile("quick")
-
 
 def pytest_collection_modifyitems(config, items):
     """Leave out tests that are about another Keras backend."""
@@ -28,3 +26,14 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+@pytest.fixture
+def on_torch_device():
+    """New tensors and modules are made on the accelerator, if there is one."""
+    import torch
+
+    from benchmarks.torch_device import DEVICE
+
+    with contextlib.nullcontext() if DEVICE == "cpu" else torch.device(DEVICE):
+        yield

@@ -7,8 +7,6 @@ import subprocess
 import sys
 from types import ModuleType
 
-import psutil
-
 from benchmarks.speed.harness import Size, Transformer, compare
 
 FRONT_ENDS = ["keras-jax", "keras-torch", "keras-tensorflow", "jax", "torch"]
@@ -24,11 +22,13 @@ def show(title: str, results: dict[str, dict[str, float]]) -> None:
 
 
 def memory(module: ModuleType) -> None:
+    import psutil
+
     tiny = Transformer(layers=1, width=8, heads=1, tokens=2, batch=2, vocabulary=8)
-    run, resident = module.step(tiny, [])["halfstep"].run, []
+    case, resident = module.step(tiny, [])["halfstep"], []
     for steps in (1000, 9000):
         for _ in range(steps):
-            run()
+            case.run(), case.wait()
         resident.append(psutil.Process().memory_info().rss / 2**20)
     print(f"  memory: {resident[0]:.1f} MiB at step 1,000, {resident[1]:.1f} MiB at step 10,000")
 
@@ -42,8 +42,9 @@ def measure(front_end: str, args: argparse.Namespace) -> None:
         for title, size in UPDATES.items():
             show(f"update, {title}", compare(module.update(size), args.seconds))
     if "step" in args.parts:
-        shape = Transformer(width=args.width, batch=args.batch)
-        show("transformer step", compare(module.step(shape, args.dtypes), 3 * args.seconds))
+        shape = Transformer(args.layers, args.width, tokens=args.tokens, batch=args.batch)
+        cases = module.step(shape, args.dtypes)
+        show("transformer step", compare(cases, 3 * args.seconds, args.burst))
     if "growth" in args.parts:
         for title, size in GROWTH.items():
             show(f"update, {title}", compare(module.update(size, peers=False), args.seconds / 2))
@@ -63,8 +64,10 @@ def main() -> None:
         choices=["float32", "bfloat16"],
         help="to time beside float16",
     )
-    parser.add_argument("--width", type=int, default=128, help="of the transformer")
-    parser.add_argument("--batch", type=int, default=16, help="of the transformer")
+    for name in ("layers", "width", "tokens", "batch"):
+        default = getattr(Transformer(), name)
+        parser.add_argument(f"--{name}", type=int, default=default, help="of the transformer")
+    parser.add_argument("--burst", type=int, default=1, help="steps to queue before each wait")
     args = parser.parse_args()
     if len(args.front_ends) == 1:
         measure(args.front_ends[0], args)

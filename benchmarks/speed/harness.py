@@ -33,17 +33,19 @@ class Transformer(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`run` is timed, and must wait for the device. `reset` comes before it, untimed."""
+    """`run` and then `wait`, for the device, are timed. `reset` comes before them, untimed."""
 
     run: Callable[[], Any]
     reset: Callable[[], Any] = lambda: None
     facts: dict[str, float] | None = None
+    wait: Callable[[], Any] = lambda: None
 
 
-def compare(cases: dict[str, Case], seconds: float) -> dict[str, dict[str, float]]:
+def compare(cases: dict[str, Case], seconds: float, burst: int = 1) -> dict[str, dict[str, float]]:
     """Time the cases in turn, round after round, so that a noisy moment hits them all.
 
-    A ratio is the median, over rounds, of a case's time over that of the first case.
+    A ratio is the median, over rounds, of a case's time over that of the first case. With a
+    `burst` of several runs before each wait, a case that drains the device's queue pays for it.
     """
     times: dict[str, list[float]] = {name: [] for name in cases}
     rng, rounds, warm_up, deadline = np.random.default_rng(0), 0, 3, float("inf")
@@ -53,9 +55,11 @@ def compare(cases: dict[str, Case], seconds: float) -> dict[str, dict[str, float
         for name in rng.permutation(list(cases)):
             cases[name].reset()
             start = time.perf_counter()
-            cases[name].run()
+            for _ in range(burst):
+                cases[name].run()
+            cases[name].wait()
             if rounds >= warm_up:
-                times[name].append(time.perf_counter() - start)
+                times[name].append((time.perf_counter() - start) / burst)
         rounds += 1
     bare = next(iter(times.values()))
     return {

@@ -1,17 +1,18 @@
-"""Plain JAX with Optax. The peer is jmp."""
+"""Plain JAX with Optax. The peer is jmp, where it is installed."""
 
+import importlib.util
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jmp
 import optax
-from flax import linen as nn
 
 import halfstep
 from benchmarks.speed.harness import SCALE, Case, Size, Transformer
+
+HAS_JMP = importlib.util.find_spec("jmp") is not None
 
 
 def device_name() -> str:
@@ -26,11 +27,10 @@ def compiled(function: Callable[[Any, Any], Any], state: Any, argument: Any, wei
     seconds, memory = time.perf_counter() - start, executable.memory_analysis()
 
     def run() -> None:
-        held[0] = jax.block_until_ready(executable(held[0], argument))
+        held[0] = executable(held[0], argument)
 
-    return Case(
-        run, facts={"compile s": seconds, "temp / weights": memory.temp_size_in_bytes / weights}
-    )
+    facts = {"compile s": seconds, "temp / weights": memory.temp_size_in_bytes / weights}
+    return Case(run, facts=facts, wait=lambda: jax.block_until_ready(held[0]))
 
 
 def _bytes(tree: Any) -> int:
@@ -43,9 +43,10 @@ def _bare(adam: Any, params: Any, slots: Any, grads: Any) -> Any:
 
 
 def _with_jmp(adam: Any, params: Any, slots: Any, fields: Any, grads: Any) -> Any:
-    scale = jmp.DynamicLossScale(
-        *fields, min_loss_scale=jnp.float32(1)
-    )  # As an argument, the class cannot be lowered.
+    import jmp
+
+    # As an argument, the class cannot be lowered.
+    scale = jmp.DynamicLossScale(*fields, min_loss_scale=jnp.float32(1))
     grads = scale.unscale(grads)
     finite = jmp.all_finite(grads)
     new = jmp.select_tree(finite, _bare(adam, params, slots, grads), (params, slots))
@@ -69,6 +70,11 @@ def update(size: Size, peers: bool = True) -> dict[str, Case]:
     }
     if peers:
         steps["halfstep, tx.update"] = (lambda s, g: _bare(tx, *s, g), ours)
+        steps["floor: bare and norm"] = (
+            lambda s, g: (*_bare(adam, *s[:2], g), optax.tree.norm(g)),
+            (params, adam.init(params), jnp.float32(0)),
+        )
+    if peers and HAS_JMP:
         steps["jmp"] = (
             lambda s, g: _with_jmp(adam, *s, g),
             (params, adam.init(params), _jmp_scale()),
@@ -76,26 +82,39 @@ def update(size: Size, peers: bool = True) -> dict[str, Case]:
     return {name: compiled(*step, grads, _bytes(params)) for name, step in steps.items()}
 
 
+def _initial_weights(shape: Transformer) -> Any:
+    keys, width = iter(jax.random.split(jax.random.key(0), 4 * shape.layers + 2)), shape.width
+
+    def matrix(rows: int, columns: int) -> Any:
+        return jax.random.normal(next(keys), (rows, columns)) / rows**0.5
+
+    sides = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
+    blocks = [[matrix(*side) for side in sides] for _ in range(shape.layers)]
+    return matrix(shape.vocabulary, width), blocks, matrix(width, shape.vocabulary)
+
+
+def _logits(params: Any, ids: Any, heads: int, dtype: str) -> Any:
+    def normal(x: Any) -> Any:
+        return jax.nn.standardize(x.astype("float32")).astype(dtype)
+
+    embedding, blocks, head = jax.tree.map(lambda w: w.astype(dtype), params)
+    x = embedding[ids]
+    for project, merge, up, down in blocks:
+        q, k, v = jnp.split((normal(x) @ project).reshape(*ids.shape, heads, -1), 3, -1)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype("float32") / q.shape[-1] ** 0.5
+        attended = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(dtype), v)
+        x += attended.reshape(x.shape) @ merge
+        x += jax.nn.gelu(normal(x) @ up) @ down
+    return (normal(x) @ head).astype("float32")
+
+
 def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:
-    class Net(nn.Module):
-        dtype: Any
-
-        @nn.compact
-        def __call__(self, ids: Any) -> Any:
-            kind = {"dtype": self.dtype}
-            x = nn.Embed(shape.vocabulary, shape.width, **kind)(ids)
-            for _ in range(shape.layers):
-                x += nn.MultiHeadAttention(shape.heads, **kind)(nn.LayerNorm(**kind)(x))
-                hidden = nn.gelu(nn.Dense(4 * shape.width, **kind)(nn.LayerNorm(**kind)(x)))
-                x += nn.Dense(shape.width, **kind)(hidden)
-            return nn.Dense(shape.vocabulary, **kind)(x)
-
     def loss(params: Any, batch: Any, dtype: str = "float16") -> Any:
-        logits = Net(dtype).apply(params, batch[0]).astype("float32")
+        logits = _logits(params, batch[0], shape.heads, dtype)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
     batch, adam = jax.device_put(shape.data()), optax.adam(1e-5)
-    params = jax.jit(Net("float32").init)(jax.random.key(0), batch[0])
+    params = _initial_weights(shape)
     state, weights = (params, adam.init(params)), _bytes(params)
 
     def unguarded(dtype: str) -> Case:
@@ -114,11 +133,16 @@ def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:
         [executable] = ours._step.executables.values()
         temp = executable.memory_analysis().temp_size_in_bytes / weights
         facts = {"compile s": time.perf_counter() - start, "temp / weights": temp}
-        return Case(lambda: jax.block_until_ready(ours.step(batch)), facts=facts)
+        logs = {}
+        return Case(
+            lambda: logs.update(ours.step(batch)),
+            facts=facts,
+            wait=lambda: jax.block_until_ready(logs),
+        )
 
     return {
         "unguarded float16": unguarded("float16"),
-        "jmp": compiled(with_jmp, (*state, _jmp_scale()), batch, weights),
+        **({"jmp": compiled(with_jmp, (*state, _jmp_scale()), batch, weights)} if HAS_JMP else {}),
         "halfstep": trainer(),
         "halfstep, SAM": trainer(sam=halfstep.SAM()),
         **{f"unguarded {dtype}": unguarded(dtype) for dtype in dtypes},

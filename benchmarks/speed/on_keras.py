@@ -33,16 +33,16 @@ def _update(optimizer: Any, size: Size) -> Case:
         import tensorflow as tf
 
         graph = tf.function(lambda grads: optimizer.apply(grads, variables))
-        return Case(lambda: (graph(grads), tf.test.experimental.sync_devices()))
+        return Case(lambda: graph(grads), wait=tf.test.experimental.sync_devices)
     import torch
 
-    from benchmarks.speed.on_torch import wait
+    from benchmarks.torch_device import wait
 
     own = [g.clone() for g in grads]
     for variable, grad in zip(variables, own, strict=True):
         variable.value.grad = grad
-    run = torch.no_grad()(lambda: (optimizer.apply(own, variables), wait()))
-    return Case(run, lambda: (torch._foreach_copy_(own, grads), wait()))
+    run = torch.no_grad()(lambda: optimizer.apply(own, variables))
+    return Case(run, lambda: (torch._foreach_copy_(own, grads), wait()), wait=wait)
 
 
 def update(size: Size, peers: bool = True) -> dict[str, Case]:
@@ -75,18 +75,22 @@ def _step(model: Any, shape: Transformer) -> Case:
     """One call of the function that `fit` calls for each batch."""
     batch = tuple(ops.convert_to_tensor(a, "int32") for a in shape.data())
     model.train_on_batch(*batch)
-    batches = itertools.repeat(batch)
+    batches, logs = itertools.repeat(batch), {}
+
+    def wait() -> None:
+        ops.convert_to_numpy(logs["loss"])
+
     if BACKEND != "jax":
-        return Case(lambda: ops.convert_to_numpy(model.train_function([batch])["loss"]))
+        return Case(lambda: logs.update(model.train_function([batch])), wait=wait)
     groups = model.trainable_variables, model.non_trainable_variables
     groups += model.optimizer.variables, model.metrics_variables
     held = [tuple([v.value for v in group] for group in groups)]
 
     def run() -> None:
-        logs, held[0] = model.train_function(held[0], batches)
-        logs["loss"].block_until_ready()
+        latest, held[0] = model.train_function(held[0], batches)
+        logs.update(latest)
 
-    return Case(run)
+    return Case(run, wait=wait)
 
 
 def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:

@@ -8,16 +8,9 @@ from torch import nn
 
 import halfstep
 from benchmarks.speed.harness import SCALE, Case, Size, Transformer
+from benchmarks.torch_device import DEVICE, device_name, wait
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def device_name() -> str:
-    return torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
-
-
-def wait() -> None:
-    torch.get_device_module(DEVICE).synchronize()
+__all__ = ["device_name", "step", "update"]
 
 
 def update(size: Size, peers: bool = True) -> dict[str, Case]:
@@ -34,7 +27,7 @@ def update(size: Size, peers: bool = True) -> dict[str, Case]:
             torch._foreach_copy_([p.grad for p in params], grads)
             wait()
 
-        return Case(lambda: (scaler.step(adam), scaler.update(), wait()), reset)
+        return Case(lambda: (scaler.step(adam), scaler.update()), reset, wait=wait)
 
     rule = halfstep.Adaptive(SCALE, max_scale=SCALE)
     cases = {
@@ -71,8 +64,8 @@ def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:
         model = copy.deepcopy(original)
         return model, torch.optim.Adam(model.parameters(), 1e-5, fused=True)
 
-    def loop(dtype: str, scaled: bool = False) -> Case:
-        (model, adam), scaler = fresh(), torch.amp.GradScaler(DEVICE, enabled=scaled)
+    def loop(dtype: str, scaler: Any = None) -> Case:
+        (model, adam), scaler = fresh(), scaler or torch.amp.GradScaler(DEVICE, enabled=False)
 
         def run() -> None:
             adam.zero_grad()
@@ -81,17 +74,17 @@ def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:
             scaler.scale(value).backward()
             scaler.step(adam)
             scaler.update()
-            wait()
 
-        return Case(run)
+        return Case(run, wait=wait)
 
     def trainer(**options: Any) -> Case:
         ours = halfstep.torch.Trainer(loss, *fresh(), **options)
-        return Case(lambda: (ours.step(batch), wait()))
+        return Case(lambda: ours.step(batch), wait=wait)
 
     return {
         "unguarded float16": loop("float16"),
-        "stock": loop("float16", scaled=True),
+        "stock": loop("float16", torch.amp.GradScaler(DEVICE)),
+        "halfstep, GradScaler": loop("float16", halfstep.torch.GradScaler(DEVICE)),
         "halfstep": trainer(),
         "halfstep, SAM": trainer(sam=halfstep.SAM()),
         **{f"unguarded {dtype}": loop(dtype) for dtype in dtypes},

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import peft
 import torch
-import transformers
 from torch import Tensor, nn
 
 from benchmarks.zoo.truth import Entry
@@ -44,17 +42,14 @@ class TorchEntry(Entry):
         np.random.seed(0)
         if self.loss_fn is None:
             with torch.no_grad():
-                return (
-                    (model.eval().half()(batch.half()) if scale else model.eval()(batch))
-                    .float()
-                    .numpy()
-                )
+                outputs = model.eval().half()(batch.half()) if scale else model.eval()(batch)
+            return outputs.float().numpy(force=True)
         model.train().zero_grad()
-        with torch.autocast("cpu", torch.float16, scale is not None):
+        with torch.autocast(torch.get_default_device().type, torch.float16, scale is not None):
             loss = self.loss_fn(model, batch)
         (loss.float() * (scale or 1)).backward()
         grads = [p.grad.flatten().float() for p in model.parameters() if p.grad is not None]
-        return (torch.cat(grads) / (scale or 1)).numpy()
+        return (torch.cat(grads) / (scale or 1)).numpy(force=True)
 
 
 def scaled(model: nn.Module, gains: dict[str, float]) -> nn.Module:
@@ -66,6 +61,8 @@ def scaled(model: nn.Module, gains: dict[str, float]) -> nn.Module:
 
 
 def with_lora(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    import peft
+
     config = peft.LoraConfig(r=4, target_modules="all-linear")
     model = peft.get_peft_model(model.to(dtype), config)
     for name, weight in model.named_parameters():
@@ -78,6 +75,8 @@ def tiny(
     cls: str, gains: dict[str, float] | None = None, **settings: Any
 ) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
+        import transformers
+
         model = getattr(transformers, cls)
         return scaled(model(model.config_class(**settings)), gains or {})
 

@@ -357,3 +357,31 @@ def test_a_float32_model_comes_back_repaired_scaled_and_whole(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert isinstance(loaded.optimizer, keras.optimizers.LossScaleOptimizer)
     assert_same_bits(values(loaded.optimizer.variables), values(model.optimizer.variables))
+
+
+def tf32_is_on():
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.config.jax_default_matmul_precision != "highest"
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.config.experimental.tensor_float_32_execution_enabled()
+    import torch
+
+    cudnn = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+
+def test_tf32_is_off_in_the_reference_alone():
+    seen = set()
+
+    class Spy(layers.Layer):
+        def call(self, x):
+            seen.add((self.compute_dtype, tf32_is_on()))
+            return x
+
+    assert diagnose(sequential(dense(), Spy()), data()).ok
+    assert seen == {("float32", False), ("float16", True)}
+    assert tf32_is_on()

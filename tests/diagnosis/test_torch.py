@@ -9,7 +9,10 @@ import torch
 from support.problem import assert_same_bits
 from torch import nn
 
+from benchmarks.torch_device import DEVICE
 from halfstep import diagnose, repair
+
+pytestmark = pytest.mark.usefixtures("on_torch_device")
 
 
 class Apply(nn.Module):
@@ -63,7 +66,7 @@ def assert_repaired(model, report, loss=loss_fn):
     batch, results = data(), []
     for half, copied in ((False, copy.deepcopy(model)), (True, repair(model, report))):
         torch.manual_seed(1)
-        with torch.autocast("cpu", torch.float16, half):
+        with torch.autocast(DEVICE, torch.float16, half):
             value = loss(copied, batch)
         scale = report.scale_window[1] / 8
         grads = torch.autograd.grad(value * scale, list(copied.parameters()))
@@ -79,7 +82,7 @@ def test_a_healthy_model_is_clean_and_left_as_it_was():
 
     def state():
         return [
-            t.clone()
+            t.cpu().clone()
             for t in (*model.state_dict().values(), model[0].weight.grad, torch.get_rng_state())
         ]
 
@@ -176,13 +179,13 @@ def test_a_one_sided_overflow_is_no_mask():
 def test_when_no_plan_works_it_says_so():
     model = nn.Sequential(
         linear(),
-        Apply(lambda x: x.to(torch.get_autocast_dtype("cpu") if in_half else x.dtype) * 1e6),
+        Apply(lambda x: x.to(torch.get_autocast_dtype(DEVICE) if in_half else x.dtype) * 1e6),
     )
     in_half = False
 
     def loss(model, batch):
         nonlocal in_half
-        in_half = torch.is_autocast_enabled("cpu")
+        in_half = torch.is_autocast_enabled(DEVICE)
         return loss_fn(model, batch)
 
     report = diagnose(model, data(), loss)
@@ -214,7 +217,7 @@ def test_the_window_of_scales_holds_in_real_float16(size):
         grads = []
         for half in (False, True):
             torch.manual_seed(0)
-            with torch.autocast("cpu", torch.float16, half):
+            with torch.autocast(DEVICE, torch.float16, half):
                 loss = loss_fn(model, batch) * size * scale
             each = torch.autograd.grad(loss, list(model.parameters()))
             grads.append(torch.cat([g.flatten() for g in each]))
@@ -306,5 +309,5 @@ def test_a_repair_holds_on_the_fused_inference_path():
     layer.linear1.weight.data *= 500
     layer.linear2.weight.data *= 1000
     layer = repair(layer, diagnose(layer, (x, x), loss_fn)).eval()
-    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+    with torch.no_grad(), torch.autocast(DEVICE, torch.float16):
         assert layer(x).isfinite().all()

@@ -3,16 +3,17 @@
 import copy
 import io
 
-import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 
+from benchmarks.torch_device import DEVICE
 from benchmarks.zoo import on_torch as zoo
 from halfstep import diagnose, repair
 
-X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+pytestmark = pytest.mark.usefixtures("on_torch_device")
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
 def broken():
@@ -22,7 +23,7 @@ def broken():
 
 
 def assert_works(model, autocast=True, x=X):
-    with torch.autocast("cpu", torch.float16, autocast):
+    with torch.autocast(DEVICE, torch.float16, autocast):
         out = model(x)
     assert out.dtype == torch.float16
     torch.testing.assert_close(out.float(), broken()(X), atol=5e-3, rtol=0)
@@ -39,12 +40,12 @@ def pickled(model):
         copy.deepcopy,
         pickled,
         lambda m: m.half(),
-        lambda m: pickled(m).to("cpu", torch.float16),
+        lambda m: pickled(m).to(DEVICE, torch.float16),
         lambda m: m.half().float(),
         lambda m: nn.DataParallel(m),
         lambda m: torch.compile(m, backend="aot_eager", fullgraph=True),
         lambda m: torch.compile(m.half(), backend="aot_eager", fullgraph=True),
-        torch.autocast("cpu", torch.float16)(lambda m: torch.export.export(m, (X,)).module()),
+        torch.autocast(DEVICE, torch.float16)(lambda m: torch.export.export(m, (X,)).module()),
     ],
     ids=["copy", "pickle", "half", "to", "back", "parallel", "compile", "half compile", "export"],
 )
@@ -73,7 +74,7 @@ def test_weights_that_arrive_in_half_precision_all_the_same():
 def test_a_replica_uses_its_own_weights():
     replica = repair(broken(), ["1"])[1]._replicate_for_data_parallel()
     replica.weight, replica.bias = torch.zeros(8, 8), torch.ones(8)
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(DEVICE, torch.float16):
         torch.testing.assert_close(replica(X), torch.ones(4, 8))
 
 
@@ -95,10 +96,10 @@ def test_a_wrong_name_gets_the_nearest_and_changes_nothing():
 
 class TestTransformers:
     entry = next(entry for entry in zoo.ENTRIES if entry.name == "Llama, large gates")
-    batch = entry.batch(0)
+    batch = property(lambda self: self.entry.batch(0))
 
     def works(self, model):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             return model(**self.batch).loss.isfinite()
 
     def plan(self, model):
@@ -106,6 +107,8 @@ class TestTransformers:
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
     def test_lora_in_either_order_with_either_report(self, dtype):
+        import peft
+
         def adapted(model):
             return zoo.with_lora(model, dtype)
 
@@ -120,6 +123,8 @@ class TestTransformers:
                 assert self.works(model.merge_and_unload())
 
     def test_the_plan_travels_through_save_pretrained(self, tmp_path):
+        import transformers
+
         repair(model := self.entry.build(), self.plan(model)).save_pretrained(tmp_path)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
         assert not self.works(loaded)

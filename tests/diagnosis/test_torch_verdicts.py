@@ -6,17 +6,19 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.torch_device import DEVICE
 from benchmarks.zoo import on_torch as zoo
 from benchmarks.zoo.truth import BROKEN, REPAIRED, SEEN
 from halfstep import diagnose, repair
 from halfstep.torch import GradScaler
 
-X = torch.randn(8, 6, 16, generator=torch.Generator().manual_seed(0))
+pytestmark = pytest.mark.usefixtures("on_torch_device")
+
+X = torch.randn(8, 6, 16, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 ENTRIES = {entry.name: entry for entry in zoo.ENTRIES}
 
 
@@ -45,16 +47,18 @@ def test_the_zoo(name):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_models_own_autocast_changes_no_verdict(dtype):
+    from accelerate import Accelerator
+
     def own(model, x):
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(DEVICE, dtype):
             return loss_fn(model, x)
 
-    accelerator = Accelerator(mixed_precision="fp16", cpu=True)
+    accelerator = Accelerator(mixed_precision="fp16", cpu=DEVICE == "cpu")
     accelerator.native_amp = True
     expected = diagnose(overflowing(), X, loss_fn)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(DEVICE, dtype):
         inside = diagnose(overflowing(), X, loss_fn)
-        assert torch.get_autocast_dtype("cpu") == dtype
+        assert torch.get_autocast_dtype(DEVICE) == dtype
     prepared = diagnose(accelerator.prepare(overflowing()), X, loss_fn)
     for report in (inside, prepared, diagnose(overflowing(), X, own)):
         assert (report.culprits, report.float32_loss) == (["1"], expected.float32_loss)
@@ -97,7 +101,7 @@ def test_a_pass_that_met_float16_is_no_reference():
 
 def test_a_model_that_runs_nothing_in_float16_is_not_called_healthy():
     def stubborn(model, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(DEVICE, enabled=False):
             return loss_fn(model, x)
 
     report = diagnose(overflowing(), X, stubborn)
@@ -126,7 +130,7 @@ def test_a_loss_that_is_cut_off_is_told_by_the_diagnosis_and_on_the_first_step()
     def cut(model, x):
         return loss_fn(model, x).detach().requires_grad_()
 
-    model, scaler = nn.Linear(16, 1), GradScaler("cpu")
+    model, scaler = nn.Linear(16, 1), GradScaler(DEVICE)
     assert [f.kind for f in diagnose(model, X, cut).findings] == ["no_gradient"]
     scaler.scale(cut(model, X)).backward()
     scaler.step(torch.optim.SGD(model.parameters()))
@@ -177,7 +181,7 @@ def test_every_generator_is_replayed_and_put_back():
     class Noisy(nn.Module):
         def __init__(self):
             super().__init__()
-            self.own, self.torchs = np.random.default_rng(0), torch.Generator()
+            self.own, self.torchs = np.random.default_rng(0), torch.Generator(DEVICE)
 
         def draw(self):
             own = self.own.normal() + torch.randn((), generator=self.torchs).item()

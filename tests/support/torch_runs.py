@@ -4,8 +4,11 @@ import torch
 from torch import nn
 
 import halfstep
+from benchmarks.torch_device import DEVICE
 from support import problem
 from support.front_ends import Run
+
+_GENERATORS = [torch] + [torch.get_device_module(DEVICE)] * (DEVICE != "cpu")
 
 
 def make_model(batchnorm=False, dropout=False):
@@ -22,21 +25,21 @@ def make_model(batchnorm=False, dropout=False):
 
 
 def loss_fn(model, batch):
-    x, y, weight = map(torch.as_tensor, batch)
+    x, y, weight = (torch.as_tensor(part).to(next(model.parameters()).device) for part in batch)
     return (weight * (model(x).float() - y)[:, 0] ** 2).mean()
 
 
 def mean_over_tokens(model, batch):
-    return loss_fn(model, batch) / torch.as_tensor(batch[2]).mean()
+    return loss_fn(model, batch) / float(batch[2].mean())
 
 
 def weights(model):
-    return [p.detach().numpy().T.copy() for p in model.parameters()]
+    return [p.numpy(force=True).T.copy() for p in model.parameters()]
 
 
 def everything(model, optimizer):
     slots = [slot for state in optimizer.state.values() for slot in state.values()]
-    return [t.detach().numpy().copy() for t in (*model.state_dict().values(), *slots)]
+    return [t.numpy(force=True).copy() for t in (*model.state_dict().values(), *slots)]
 
 
 class GradScaler(Run):
@@ -45,7 +48,8 @@ class GradScaler(Run):
 
     def make_model_and_optimizer(self):
         torch.manual_seed(1)
-        self.model = make_model(self.batchnorm, self.dropout).to(getattr(torch, self.weight_dtype))
+        self.model = make_model(self.batchnorm, self.dropout)
+        self.model.to(DEVICE, getattr(torch, self.weight_dtype))
         settings = {"lr": self.lr, "weight_decay": self.decay, "fused": self.fused}
         if self.optimizer == "adamw":
             self.inner = torch.optim.AdamW(self.model.parameters(), eps=1e-12, **settings)
@@ -54,11 +58,11 @@ class GradScaler(Run):
 
     def build(self):
         self.make_model_and_optimizer()
-        self.scaler = halfstep.torch.GradScaler("cpu", rule=self.rule or halfstep.Adaptive())
+        self.scaler = halfstep.torch.GradScaler(DEVICE, rule=self.rule or halfstep.Adaptive())
 
     def step(self, batch):
         def loss():
-            with torch.autocast("cpu", getattr(torch, self.dtype), self.dtype != "float32"):
+            with torch.autocast(DEVICE, getattr(torch, self.dtype), self.dtype != "float32"):
                 return loss_fn(self.model, batch)
 
         self.inner.zero_grad()
@@ -84,11 +88,13 @@ class GradScaler(Run):
 
     def save(self, folder):
         parts = [part.state_dict() for part in (self.model, self.inner, self.scaler)]
-        torch.save([torch.get_rng_state(), *parts], folder / "checkpoint.pt")
+        random = [generator.get_rng_state() for generator in _GENERATORS]
+        torch.save([random, *parts], folder / "checkpoint.pt")
 
     def load(self, folder):
         random, *parts = torch.load(folder / "checkpoint.pt", weights_only=True)
-        torch.set_rng_state(random)
+        for generator, state in zip(_GENERATORS, random, strict=True):
+            generator.set_rng_state(state)
         for part, saved in zip((self.model, self.inner, self.scaler), parts, strict=True):
             part.load_state_dict(saved)
 

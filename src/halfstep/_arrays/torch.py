@@ -3,6 +3,7 @@
 PyTorch's batched kernels and lazy copies have private names. All in use are in this file.
 """
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep._patching import Shared
 from halfstep.core import sam as sam_math
 from halfstep.core.state import Scalar
 from halfstep.step import randomness
@@ -202,6 +204,22 @@ def is_capturing() -> bool:
         return torch.cuda.is_current_stream_capturing()
     except RuntimeError:  # There is no CUDA.
         return False
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 has float16's ten bits. From PyTorch 2.9 its two sets of switches refuse to be mixed."""
+    backends, new = torch.backends, hasattr(torch.backends, "fp32_precision")
+    cudnn = [backends.cudnn.conv, backends.cudnn.rnn] if new else [backends.cudnn]  # type: ignore[attr-defined]
+    name, off = ("fp32_precision", "ieee") if new else ("allow_tf32", False)
+    with contextlib.ExitStack() as undo:
+        for switch in (backends.cuda.matmul, *cudnn):
+            undo.callback(setattr, switch, name, getattr(switch, name))
+            setattr(switch, name, off)
+        yield
+
+
+TRUE_FLOAT32 = Shared(_without_tf32)
 
 
 def widen(tensor: Tensor) -> Tensor:

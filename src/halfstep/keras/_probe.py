@@ -123,6 +123,7 @@ class ModelProbe(Probe):
             undo.callback(state.restore, buffers, state.copy(buffers))
             if float32 is None:
                 undo.enter_context(_policies.in_float32(model))
+                undo.enter_context(autodiff.true_float32())
             else:
                 undo.enter_context(_policies.precision_kept(model))
                 _policies.use_float16(model, float32)

@@ -34,22 +34,6 @@ COMPILED_MODULE = "_orig_mod"
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
 
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32 has float16's ten bits. From PyTorch 2.9 its two sets of switches refuse to be mixed."""
-    backends, new = torch.backends, hasattr(torch.backends, "fp32_precision")
-    cudnn = [backends.cudnn.conv, backends.cudnn.rnn] if new else [backends.cudnn]  # type: ignore[attr-defined]
-    name, off = ("fp32_precision", "ieee") if new else ("allow_tf32", False)
-    with contextlib.ExitStack() as undo:
-        for switch in (backends.cuda.matmul, *cudnn):
-            undo.callback(setattr, switch, name, getattr(switch, name))
-            setattr(switch, name, off)
-        yield
-
-
-TRUE_FLOAT32 = Shared(_without_tf32)
-
 AUTOCAST_SWITCH, AUTOCAST_DTYPE = (Patch(torch, f"set_autocast_{x}") for x in ("enabled", "dtype"))
 """A model may enter autocast itself, as Accelerate makes it. Nothing else overrules that."""
 

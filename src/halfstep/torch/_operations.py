@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._arrays import torch as arrays
 from halfstep.diagnosis.trace import Trace
 from halfstep.torch import _compat
 from halfstep.torch._batches import arrays_in, map_arrays
@@ -109,6 +110,6 @@ def watched(trace: Trace, is_reference: bool) -> Iterator[None]:
         )
         stack.enter_context(patch.through(detour))
         if is_reference:
-            stack.enter_context(_compat.TRUE_FLOAT32)
+            stack.enter_context(arrays.TRUE_FLOAT32)
         stack.enter_context(_Watching(trace, is_reference))
         yield

@@ -183,6 +183,10 @@ class Autodiff(abc.ABC):
     def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
         """The gradients of `loss()`, which is run without assigning to any variable."""
 
+    @abc.abstractmethod
+    def true_float32(self) -> contextlib.AbstractContextManager[object]:
+        """A block without TF32, which newer GPUs use for float32 and which has float16's bits."""
+
     def unrolled(self) -> contextlib.AbstractContextManager[object]:
         """A block in which loops run step by step, so that their operations can be counted."""
         return contextlib.nullcontext()

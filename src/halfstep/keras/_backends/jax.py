@@ -85,6 +85,9 @@ class ModelState(base.ModelState):
 class Autodiff(base.Autodiff):
     unrolled = staticmethod(jax.disable_jit)
 
+    def true_float32(self) -> contextlib.AbstractContextManager[object]:
+        return jax.default_matmul_precision("highest")
+
     def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
         def pure(values: list[jax.Array]) -> jax.Array:
             with base.scope_of(variables, values):

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras import Variable
 
+from halfstep._patching import Shared
 from halfstep.core.sam import LIFT
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
@@ -43,7 +44,9 @@ class _Namespace:
 
     @staticmethod
     def where(condition: Scalar, x: Scalar, y: Scalar) -> Scalar:
-        return tf.where(condition, tf.constant(x, tf.int64) if type(x) is type(y) is int else x, y)
+        ints = type(x) is type(y) is int
+        dtype = next((v.dtype for v in (x, y) if tf.is_tensor(v)), tf.int64 if ints else tf.float32)
+        return tf.where(condition, tf.convert_to_tensor(x, dtype), tf.convert_to_tensor(y, dtype))
 
 
 class Scalars(base.Scalars):
@@ -150,7 +153,22 @@ class Replicas(base.Replicas):
         return model.distribute_strategy.num_replicas_in_sync
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
 class Autodiff(base.Autodiff):
+    _TRUE_FLOAT32 = Shared(_without_tf32)
+
+    def true_float32(self) -> contextlib.AbstractContextManager[object]:
+        return self._TRUE_FLOAT32
+
     def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
         with tf.GradientTape() as tape, base.scope_of(variables, variables):
             value = loss()

@@ -138,6 +138,9 @@ class Replicas(base.Replicas):
 
 
 class Autodiff(base.Autodiff):
+    def true_float32(self) -> contextlib.AbstractContextManager[object]:
+        return arrays.TRUE_FLOAT32
+
     def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
         tensors = _tensors(variables)
         with base.scope_of(variables, tensors), torch.enable_grad():
