@@ -18,7 +18,7 @@ PARTS = ["update", "step", "growth", "memory"]
 def show(title: str, results: dict[str, dict[str, float]]) -> None:
     for name, figures in results.items():
         cells = "  ".join(f"{key} {value:<8.4g}" for key, value in figures.items())
-        print(f"  {title:22}{name:22}{cells}", flush=True)
+        print(f"  {title:22}{name:24}{cells}", flush=True)
 
 
 def memory(module: ModuleType) -> None:

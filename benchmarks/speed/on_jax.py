@@ -70,8 +70,8 @@ def update(size: Size, peers: bool = True) -> dict[str, Case]:
     }
     if peers:
         steps["halfstep, tx.update"] = (lambda s, g: _bare(tx, *s, g), ours)
-        steps["floor: bare and norm"] = (
-            lambda s, g: (*_bare(adam, *s[:2], g), optax.tree.norm(g)),
+        steps["floor: bare and a read"] = (
+            lambda s, g: (*_bare(adam, *s[:2], g), sum(map(jnp.sum, g))),
             (params, adam.init(params), jnp.float32(0)),
         )
     if peers and HAS_JMP:

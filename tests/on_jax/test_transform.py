@@ -29,8 +29,11 @@ def scaled(grads, state):
         optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(patience=1)),
         optax.MultiSteps(optax.adam(0.1), 2),
         optax.adam(0.1, mu_dtype=jnp.bfloat16),
+        optax.trace(0.9),  # Its updates are its state.
+        optax.chain(optax.add_noise(0.1, 0.5, jax.random.key(0)), optax.sgd(0.1)),
+        optax.GradientTransformation(optax.adam(0.1).init, jax.jit(optax.adam(0.1).update)),
     ],
-    ids=["chain", "multi_transform", "inject", "extra_args", "multi_steps", "mu_dtype"],
+    ids="chain multi_transform inject extra_args multi_steps mu_dtype trace key jitted".split(),
 )
 def test_skips_aside_it_is_the_inner_transformation(inner):
     tx, params = hj.loss_scaled(inner, Backoff(64)), initial_params()
@@ -39,13 +42,57 @@ def test_skips_aside_it_is_the_inner_transformation(inner):
     update, bare_update = jax.jit(tx.update), jax.jit(bare.update)
     for step in range(4):
         grads = jax.tree.map(jnp.float32, problem.gradients(params, batch(step)))
-        _, state = update(scaled([grads[0], grads[1] * np.nan], state), state, params, value=0.0)
+        none, state = update(scaled([grads[0], grads[1] * np.nan], state), state, params, value=0.0)
+        assert not any(map(np.any, none))
         updates, state = update(scaled(grads, state), state, params, value=float(step))
         expected, bare_state = bare_update(grads, bare_state, params, value=float(step))
         for a, b in zip(
             copies((updates, state.inner_state)), copies((expected, bare_state)), strict=True
         ):
             np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-5)
+
+
+def test_update_needs_no_copy_of_the_weights():
+    tx, params = hj.loss_scaled(optax.adamw(0.1), Fixed(1)), [jnp.ones((256, 256))] * 8
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < params[0].nbytes
+
+
+def test_a_skipped_step_runs_no_callback_or_loop_of_the_optimizer():
+    seen = []
+
+    def shrink(grads, _):  # On inf, this would never end.
+        return jax.lax.while_loop(lambda g: g > 1, lambda g: g / 2, grads)
+
+    def log(grads, _):
+        jax.debug.callback(seen.append, grads)
+        return grads
+
+    for inner in (shrink, log):
+        tx = hj.loss_scaled(optax.stateless(inner), Fixed(1))
+        updates = [jax.jit(tx.update)(g, tx.init(0.0))[0] for g in (jnp.inf, 0.5)]
+        assert updates == [0, 0.5]
+    jax.effects_barrier()
+    assert seen == [0.5]
+
+
+def test_a_skipped_step_adds_nothing_to_the_gradient_of_a_hyperparameter():
+    def trained(rate, gradients, wrap):
+        tx, weight = wrap(optax.adam(rate)), jnp.ones(())
+        state = tx.init(weight)
+        for gradient in gradients:
+            update, state = tx.update(gradient * weight, state)
+            weight += update
+        return weight
+
+    slope = jax.jit(jax.grad(trained), static_argnums=2)
+    ours = slope(0.1, [jnp.inf, 2.0, 3.0], lambda tx: hj.loss_scaled(tx, Fixed(1)))
+    np.testing.assert_allclose(ours, slope(0.1, [2.0, 3.0], lambda tx: tx), rtol=1e-5)
 
 
 def step_function(tx):

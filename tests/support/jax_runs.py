@@ -23,7 +23,11 @@ def load_tree(folder, like):
 
 
 def copies(tree):
-    return [np.array(leaf) for leaf in jax.tree.leaves(tree)]
+    def data(leaf):
+        is_key = jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(leaf) if is_key else leaf
+
+    return [np.array(data(leaf)) for leaf in jax.tree.leaves(tree)]
 
 
 def initial_params(dtype="float32"):

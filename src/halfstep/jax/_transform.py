@@ -14,6 +14,7 @@ from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar, State, Tensor
 from halfstep.core.status import Status
+from halfstep.jax import _gating
 from halfstep.jax._opt_state import LossScaledState, Usage
 from halfstep.jax._weights import Weights, check_weights, holds_more_than_weights
 
@@ -49,7 +50,7 @@ def loss_scaled(
         A transformation whose `update(grads, state, params=None, *, loss=None, **extra_args)`
         takes scaled gradients. Given the true `loss`, a non-finite one leaves the scale alone.
         Its `step`, with the same arguments, returns `(params, state)`: it is `update` and
-        `optax.apply_updates` in one, which spares a copy of the parameters.
+        `optax.apply_updates` in one, which never needs a copy of the parameters.
     """
     chosen = settings.choose_rule(rule)
     inner = with_extra_args(inner)
@@ -90,7 +91,8 @@ def loss_scaled(
             return arrays.cast_like((out, inner_state), types)
 
         accepted = machine.accepts(scale, observation)
-        out, inner_state = arrays.update_if(accepted, take, skip, state.inner_state)
+        update_if = arrays.update_if if applies else _gating.update_if
+        out, inner_state = update_if(accepted, take, skip, state.inner_state)
         scaler = arrays.advance(chosen, state.scaler, observation)
         return out, LossScaledState(scaler, inner_state).with_usage(state.usage)
 
