@@ -6,17 +6,11 @@ import warnings
 import numpy as np
 import pytest
 from support import front_ends, problem
-from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
+from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch, large
 
 from halfstep import SAM, Adaptive, Backoff, Fixed, StallError
 
 whole_step = pytest.mark.parametrize("start", front_ends.WHOLE_STEP)
-
-
-def large(seed=0):
-    """Its inputs do not fit float16, and its loss and gradients are of the usual size."""
-    x, y, weight = batch(seed)
-    return x * 2.0**18, y, weight * 2.0**-36
 
 
 def told(run, batches):

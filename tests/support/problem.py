@@ -25,6 +25,12 @@ def bad_batch(value=np.nan, row=-1):
     return x, y, weight
 
 
+def large(seed=0):
+    """Its inputs do not fit float16, and its loss and gradients are of the usual size."""
+    x, y, weight = batch(seed)
+    return x * 2.0**18, y, weight * 2.0**-36
+
+
 def loss(weights, data):
     x, y, weight = data
     return np.mean(weight * (x @ weights[0] + weights[1] - y)[:, 0] ** 2)

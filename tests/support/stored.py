@@ -1,9 +1,10 @@
 """The runs behind the files in tests/fixtures, and the script that writes them.
 
-`python -m support.stored FOLDER`, run in tests/ against a release, writes that release's files. It
-uses public names only. A file is never written again once its release is out.
+`python -m support.stored VERSION FOLDER`, run in tests/ against the release that brought a version,
+writes its files. It uses public names only. A file is never written again once its release is out.
 """
 
+import json
 import pickle
 import sys
 from pathlib import Path
@@ -17,21 +18,22 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 RULE = halfstep.Backoff(256, growth_interval=7, stall_after=3)
 BATCHES = [problem.batch(0), problem.batch(1, 2.0**30), problem.batch(2)]  # The second overflows.
 APPLIED = BATCHES[::2]
+TO_HEAL = [problem.batch(0), problem.bad_batch(), problem.large(1)]  # Applied, skipped, healed.
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 GAINS = 300, 300, 1e-5  # Of three layers in a row, so that the second overflows.
 
 
-def torch_trainer():
+def torch_trainer(**options):
     import torch
 
     from support.torch_runs import loss_fn, make_model
 
     model = make_model()
     optimizer = torch.optim.SGD(model.parameters(), problem.LEARNING_RATE)
-    return halfstep.torch.Trainer(loss_fn, model, optimizer, rule=RULE)
+    return halfstep.torch.Trainer(loss_fn, model, optimizer, rule=RULE, **options)
 
 
-def jax_trainer():
+def jax_trainer(**options):
     import jax
     import jax.numpy as jnp
     import optax
@@ -43,17 +45,17 @@ def jax_trainer():
 
     optimizer = optax.sgd(problem.LEARNING_RATE, 0.0)
     extras = {"state": jnp.zeros(4), "key": jax.random.key(1)}
-    return halfstep.jax.Trainer(loss, initial_params(), optimizer, rule=RULE, **extras)
+    return halfstep.jax.Trainer(loss, initial_params(), optimizer, rule=RULE, **extras, **options)
 
 
-def keras_model():
+def keras_model(**options):
     import keras
 
     from support.keras_runs import make_model
 
     model = make_model()
     model.compile(keras.optimizers.SGD(problem.LEARNING_RATE), "mse")
-    return halfstep.keras.prepare(model, rule=RULE)
+    return halfstep.keras.prepare(model, rule=RULE, **options)
 
 
 def keras_block():
@@ -82,8 +84,18 @@ def keras_block():
     return Block(name="block", dtype="mixed_float16")
 
 
-def trained(trainer):
-    for data in BATCHES:
+def diagnosed_module():
+    import torch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in GAINS))
+    for layer, gain in zip(model, GAINS, strict=True):
+        layer.weight.data = torch.eye(4) * gain
+    report = halfstep.diagnose(model, torch.tensor(X), lambda m, x: m(x).float().square().mean())
+    return model, report
+
+
+def trained(trainer, batches=BATCHES):
+    for data in batches:
         trainer.step(data)
     return trainer
 
@@ -98,10 +110,7 @@ def write_torch(folder):
     torch.save(trained(torch_trainer()), folder / "torch_trainer_v1.pickle")
     torch.save(trained(torch_trainer()).state_dict(), folder / "torch_trainer_v1.pt")
 
-    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in GAINS))
-    for layer, gain in zip(model, GAINS, strict=True):
-        layer.weight.data = torch.eye(4) * gain
-    report = halfstep.diagnose(model, torch.tensor(X), lambda m, x: m(x).float().square().mean())
+    model, report = diagnosed_module()
     torch.save(halfstep.repair(model, report), folder / "repaired_module_v1.pickle")
     values = halfstep.Adaptive(8), RULE, halfstep.Fixed(2), halfstep.SAM(0.1), run.status(), report
     (folder / "values_v1.pickle").write_bytes(pickle.dumps(values))
@@ -133,6 +142,37 @@ def write_keras(folder):
     halfstep.repair(model, halfstep.diagnose(model, (X, X))).save(folder / "repaired_v1.keras")
 
 
+def write_version_2(folder):
+    import orbax.checkpoint as ocp
+    import torch
+    import transformers
+
+    from support.torch_runs import GradScaler
+
+    scaler = trained(GradScaler(RULE)).scaler
+    (folder / "grad_scaler_v2.json").write_text(json.dumps(scaler.state_dict(), indent=2))
+    (folder / "report_v2.json").write_text(diagnosed_module()[1].to_json())
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2)
+    model = halfstep.repair(transformers.GPT2LMHeadModel(config), ["transformer.h.0.mlp.c_proj"])
+    model.config.to_json_file(folder / "config_with_plan_v1.json")
+
+    trainer = trained(torch_trainer(heal=True), TO_HEAL)
+    saved = {"model": trainer.model.state_dict(), "trainer": trainer.state_dict()}
+    torch.save(saved, folder / "torch_trainer_v2.pt")
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        trainer = trained(jax_trainer(heal=True), TO_HEAL)
+        checkpointer.save(folder / "jax_trainer_v2", trainer.state_dict())
+
+    model = keras_model(heal=True)
+    for data in TO_HEAL:
+        model.train_on_batch(*data)
+    model.save(folder / "healed_v2.keras")
+    model.save_weights(folder / "healed_v2.weights.h5")
+
+
 if __name__ == "__main__":
-    for write in (write_torch, write_jax, write_keras):
-        write(Path(sys.argv[1]).absolute())
+    version, folder = sys.argv[1:]
+    for write in {"1": [write_torch, write_jax, write_keras], "2": [write_version_2]}[version]:
+        write(Path(folder).absolute())

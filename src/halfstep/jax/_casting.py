@@ -74,9 +74,8 @@ class Caster(Walker):
             return self._in(None, eqn, args)
         if name in _operations.MOVES or name == "convert_element_type":
             return [args[0].like(x) for x in self._moved(eqn, args, pinned)]
-        if name == "concatenate" and all(
-            x.rank == 1 and _dtype(x) == _FLOAT32 for x in args
-        ):  # Biases.
+        if name == "concatenate" and all(x.rank == 1 and _dtype(x) == _FLOAT32 for x in args):
+            # Biases that are joined still count as a bias.
             return [args[0].like(x.array) for x in self._in(_FLOAT32, eqn, args)]
         if not pinned and self._stays_half(eqn, args, place):
             if name == "integer_pow" and eqn.params["y"] > 2:

@@ -177,16 +177,16 @@ class ModelProbe(Probe):
                 [*(re.sub(r"\d+", "#", part) for part in parts[: end - 1]), parts[end - 1]]
             )
             layer = Layer(
-                own,
-                "",
-                kind,
-                parent,
-                is_leaf,
-                False,
-                shapes * is_leaf,
-                narrows and is_leaf,
-                None,
-                None,
+                path=own,
+                name="",
+                kind=kind,
+                parent=parent,
+                is_leaf=is_leaf,
+                is_list=False,
+                shapes=shapes if is_leaf else (),
+                casts_inputs=narrows and is_leaf,
+                epsilon=None,
+                code=None,
             )
             if own not in self.layers or (layer.casts_inputs and self.layers[own].is_leaf):
                 self.layers[own] = layer

@@ -119,18 +119,17 @@ class Walker(abc.ABC):
             and name in _operations.CALLS
         ):
             place = place._replace(caller=eqn)
-        handlers = (
-            {
-                **dict.fromkeys(_operations.CALLS, self._inline),
-                **dict.fromkeys(_operations.CHECKPOINTS, self.checkpoint),
-                **dict.fromkeys(_operations.CUSTOM, self.custom),
-                **{"scan": self.scan, "while": self.while_loop, "cond": self.cond},
-                "shard_map": self.shard_map,
-            }
-            if bodies
-            else {}
-        )
-        return handlers.get(name, self.operation)(eqn, args, place)
+        handlers = {
+            **dict.fromkeys(_operations.CALLS, self._inline),
+            **dict.fromkeys(_operations.CHECKPOINTS, self.checkpoint),
+            **dict.fromkeys(_operations.CUSTOM, self.custom),
+            "scan": self.scan,
+            "while": self.while_loop,
+            "cond": self.cond,
+            "shard_map": self.shard_map,
+        }
+        handler = handlers.get(name, self.operation) if bodies else self.operation
+        return handler(eqn, args, place)
 
     def _inline(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         results = self.call(_operations.body_of(eqn), args, place)
@@ -195,10 +194,8 @@ class Walker(abc.ABC):
 
     def scan(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         (start, stop), params = _compat.scan_parts(eqn), eqn.params
-        carries, inside = (
-            eqn.invars[start:stop],
-            place._replace(feeds=self._feeding.around(eqn, place.feeds)),
-        )
+        carries = eqn.invars[start:stop]
+        inside = place._replace(feeds=self._feeding.around(eqn, place.feeds))
 
         def body(carry: list[jax.Array], row: list[jax.Array], *step: int) -> PyTree:
             constants = (value.like(value.array) for value in args[:start])

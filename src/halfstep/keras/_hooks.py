@@ -212,10 +212,8 @@ def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
 
     def spared(batch: int, logs: Logs) -> None:
         nonlocal skipped
-        before, skipped = (
-            skipped,
-            sum(x for name, x in logs.items() if name.endswith(SCALER_LOGS[1])),
-        )
+        before = skipped
+        skipped = sum(x for name, x in logs.items() if name.endswith(SCALER_LOGS[1]))
         on_batch_end(
             batch, logs={k: v for k, v in logs.items() if k != "loss" or skipped == before}
         )

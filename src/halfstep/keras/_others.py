@@ -11,6 +11,8 @@ import keras
 
 from halfstep.keras import _compat
 
+_FRAMEWORKS = ("builtins", "jax", "keras", "numpy", "tensorflow", "torch")
+
 
 class Held(NamedTuple):
     name: str
@@ -79,14 +81,7 @@ def _is_frameworks(item: object) -> bool:
         home = item.__name__
     else:
         home = item.__module__ if isinstance(item, type | types.FunctionType) else ""
-    return str(home).partition(".")[0] in (
-        "builtins",
-        "jax",
-        "keras",
-        "numpy",
-        "tensorflow",
-        "torch",
-    )
+    return str(home).partition(".")[0] in _FRAMEWORKS
 
 
 def _names_of(code: types.CodeType) -> Iterator[str]:

@@ -27,6 +27,12 @@ def _numpy(x: Tensor) -> np.ndarray:
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
+def _users_code(layer: keras.Layer) -> object:
+    if isinstance(layer, keras.layers.Lambda):
+        return layer.function
+    return type(layer) if _layers.is_custom(layer) else None
+
+
 class ModelProbe(Probe):
     pins_inherit = False
 
@@ -100,11 +106,7 @@ class ModelProbe(Probe):
             casts_inputs=(casts and layer.compute_dtype == "float16")
             or any(x.dtype == "float16" for x in _compat.input_layers(layer)),
             epsilon=smallest_epsilon(layer),
-            code=layer.function
-            if isinstance(layer, keras.layers.Lambda)
-            else type(layer)
-            if _layers.is_custom(layer)
-            else None,
+            code=_users_code(layer),
         )
 
     def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:

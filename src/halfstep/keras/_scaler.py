@@ -82,11 +82,7 @@ class Scaler(Updater):
         return Observation(norm, finite | replicas.all_hold(result.loss_finite, needed))
 
     def apply(self, result: Pass, observation: Observation, accepted: Scalar) -> None:
-        inner, pairs, scale = (
-            self._inner,
-            result.gradients,
-            self.state.scale,
-        )
+        inner, pairs, scale = self._inner, result.gradients, self.state.scale
 
         def update() -> None:
             true = iter(gradients.unscale_to_apply(scaled_only(pairs), scale))

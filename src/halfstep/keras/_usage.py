@@ -22,9 +22,7 @@ class StepCall:
     name: str | None = None  # Of an optimizer other than the compiled one. It may step freely.
     loss_finite: Tensor = None  # As `scale_loss` saw it.
     variables: list[Variable] = dataclasses.field(default_factory=list)  # Those that it trained.
-    values: list[Tensor] | None = (
-        None  # On JAX, its scaler's state, which the step does not thread.
-    )
+    values: list[Tensor] | None = None  # Its scaler's state, which a JAX step does not thread.
 
     def before_apply(self) -> None:
         if self.name:

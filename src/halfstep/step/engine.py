@@ -33,11 +33,8 @@ class Pass(NamedTuple):
 
     def plus(self, other: "Pass", gradients: Gradients, logs: Logs) -> "Pass":
         """One pass for the two, with those gradients and logs. A fault in either is its fault."""
-        finite, overflowed = (
-            self.loss_finite & other.loss_finite,
-            self.overflowed | other.overflowed,
-        )
-        return Pass(gradients, logs, finite, overflowed)
+        finite = self.loss_finite & other.loss_finite
+        return Pass(gradients, logs, finite, self.overflowed | other.overflowed)
 
 
 Differentiate: TypeAlias = Callable[[Batch], Pass]

@@ -47,11 +47,8 @@ class TorchEngine(Engine):
         repeats_passes: bool,
     ) -> None:
         self._model, self._optimizer, self._backward = model, optimizer, backward
-        self._group, self._habits, self._repeats_passes = (
-            scaler.ranks,
-            scaler.habits,
-            repeats_passes,
-        )
+        self._group, self._habits = scaler.ranks, scaler.habits
+        self._repeats_passes = repeats_passes
         self._parameters = _scaler.parameters(optimizer)
         self._device = _scaler.main_device(optimizer)
 

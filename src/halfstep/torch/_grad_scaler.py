@@ -261,10 +261,8 @@ class GradScaler(torch.amp.GradScaler):
             result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
         if self._enabled:
             progress = self._progress_of(optimizer)
-            progress.overflowed, progress.buffers = (
-                result.overflowed | progress.overflowed,
-                progress.buffers or before,
-            )
+            progress.overflowed = result.overflowed | progress.overflowed
+            progress.buffers = progress.buffers or before
         return result.logs["loss"]
 
     # The stock class's settings. Under another rule they read as its defaults.

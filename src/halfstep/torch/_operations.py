@@ -17,6 +17,7 @@ from halfstep.torch._repair import HALVES
 # What a seed gives can depend on the dtype, so these draw in float32 in both passes.
 _DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal", "native_dropout"}
 _DRAWS_IN_PLACE = {"normal_", "uniform_", "bernoulli_", "exponential_"}
+_FUSED_WITH_DROPOUT = ("_scaled_dot_product", "_cudnn_rnn")  # Their masks cannot be matched.
 
 
 def _widened(tree: Any) -> Any:
@@ -81,9 +82,7 @@ class _Watching(_compat.TorchDispatchMode):
         ):
             result = func(*_widened(args), **_widened(kwargs))
             return map_arrays(lambda x: x.to(dtype) if x.is_floating_point() else x, result)
-        is_fused = name.startswith(("_scaled_dot_product", "_cudnn_rnn")) and not name.endswith(
-            "cpu"
-        )
+        is_fused = name.startswith(_FUSED_WITH_DROPOUT) and not name.endswith("cpu")
         self._trace.drew |= is_fused and self._trace.training
         return func(*args, **kwargs)
 

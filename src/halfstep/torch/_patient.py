@@ -105,10 +105,8 @@ class TorchPatient(Patient):
             return _batches.map_arrays(lambda x: x.to(to) if isinstance(x, Tensor) else x, tree)
 
         suspected = self.gather(not math.isfinite(self._loss))
-        chosen = [rank for rank, failed in enumerate(suspected) if failed][:2] or range(
-            len(suspected)
-        )
-        is_chosen = torch.distributed.get_rank(self.scaler.group) in chosen
+        chosen = [rank for rank, failed in enumerate(suspected) if failed][:2]
+        is_chosen = not chosen or torch.distributed.get_rank(self.scaler.group) in chosen
         offer = (moved(self.parts(), "cpu"), torch.initial_seed()) if is_chosen else None
         for parts, seed in filter(None, self.gather(offer)):
             shared = copy.copy(self)

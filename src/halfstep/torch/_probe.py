@@ -197,14 +197,8 @@ def _set_gradients_aside(leaves: Iterable[Tensor], undo: contextlib.ExitStack) -
 
 
 def _outputs_of(model: nn.Module, inputs: Batch) -> list[Tensor]:
-    args = (
-        inputs
-        if isinstance(inputs, tuple | list)
-        else ()
-        if isinstance(inputs, Mapping)
-        else [inputs]
-    )
-    kwargs = inputs if isinstance(inputs, Mapping) else {}
+    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+    args = args if isinstance(args, tuple | list) else [args]
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError as error:

@@ -220,10 +220,8 @@ class Scaler:
     ) -> object:
         """Divide the gradients by `divisor`, if given, and step, unless not `accepted`."""
         if accepted is False:
-            if divisor is not None and not takes_scale(
-                optimizer
-            ):  # As the stock class leaves them.
-                self.unscale_(gradients(optimizer), divisor)
+            if divisor is not None and not takes_scale(optimizer):
+                self.unscale_(gradients(optimizer), divisor)  # As the stock class leaves them.
             return None
         step: Callable[..., object] = optimizer.step
         if not takes_scale(optimizer):
@@ -269,9 +267,8 @@ class Scaler:
         if self.is_graphed and arrays.is_capturing():
             return
         # A deferred step is waited for only if it could be the one that stalls the run.
-        waits = self._deferred is None or self.state.hopeless + 1 >= (
-            self.rule.stall_after or math.inf
-        )
+        limit = self.rule.stall_after or math.inf
+        waits = self._deferred is None or self.state.hopeless + 1 >= limit
         if waits and self._deferred is not None:
             self._watch.reset()
         self._watch.after(1, self.rule, self.host_state if waits else lambda: self.state, explain)

@@ -1,0 +1,93 @@
+"""Files with a tally of skips, a record of repairs or a plan open whole, and training goes on."""
+
+import json
+import warnings
+
+import pytest
+from support import problem, stored
+from support.problem import assert_moved_like, large
+from support.stored import FIXTURES, RULE, TO_HEAL
+from support.versions import READS_FIXTURES
+
+import halfstep
+
+
+def assert_goes_on_healed(step, status, weights):
+    """A batch like the one that was healed is an ordinary step, as the repair was kept."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Step ")
+        step(large(2))
+    after = status()
+    assert (after.applied_steps, after.skipped_steps, after.healed_steps) == (3, 1, 1)
+    assert_moved_like(weights(), problem.train([*TO_HEAL[::2], large(2)]))
+
+
+def test_a_grad_scaler():
+    from support.torch_runs import GradScaler
+
+    run, expected = GradScaler(RULE), stored.trained(GradScaler(RULE))
+    run.scaler.load_state_dict(json.loads((FIXTURES / "grad_scaler_v2.json").read_text()))
+    assert run.status() == halfstep.Status(128.0, 2, 1, 0, False, False, None)
+    assert run.scaler.state_dict() == expected.scaler.state_dict()
+
+
+def test_a_report():
+    import torch
+
+    report = halfstep.Report.from_json((FIXTURES / "report_v2.json").read_text())
+    assert (report.ok, report.culprits, report.batches) == (False, ["1"], 1)
+    assert report.float16_share == pytest.approx(1 / 3)
+    model = halfstep.repair(stored.diagnosed_module()[0], FIXTURES / "report_v2.json")
+    with torch.autocast("cpu", torch.float16):
+        assert model(torch.tensor(stored.X)).isfinite().all()
+
+
+def test_a_plan_in_a_transformers_config():
+    import torch
+    import transformers
+
+    config = transformers.GPT2Config.from_json_file(FIXTURES / "config_with_plan_v1.json")
+    mlp = halfstep.repair(transformers.GPT2LMHeadModel(config)).transformer.h[0].mlp
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        hidden = mlp.c_fc(torch.ones(8))
+        assert hidden.dtype == torch.float16
+        assert mlp.c_proj(hidden.float() * 1e9).isfinite().all()
+
+
+def test_a_healed_pytorch_trainer():
+    import torch
+    from support.torch_runs import weights
+
+    trainer = stored.torch_trainer(heal=True)
+    saved = torch.load(FIXTURES / "torch_trainer_v2.pt", weights_only=True)
+    trainer.model.load_state_dict(saved["model"])
+    trainer.load_state_dict(saved["trainer"])
+    assert_goes_on_healed(trainer.step, trainer.status, lambda: weights(trainer.model))
+
+
+def test_a_healed_jax_trainer():
+    import orbax.checkpoint as ocp
+
+    trainer = stored.jax_trainer(heal=True)
+    with ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.restore(FIXTURES / "jax_trainer_v2", trainer.state_dict())
+    trainer.load_state_dict(saved)
+    assert_goes_on_healed(trainer.step, trainer.status, lambda: trainer.params)
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize(
+    "name", ["healed_v2.weights.h5", pytest.param("healed_v2.keras", marks=READS_FIXTURES)]
+)
+def test_a_healed_keras_model(name):
+    import keras
+
+    model = stored.keras_model(heal=True)
+    if name.endswith(".h5"):
+        model.load_weights(FIXTURES / name)
+    else:
+        model = keras.saving.load_model(FIXTURES / name)
+        model.jit_compile = False  # A file from JAX asks for it, and in PyTorch it takes a minute.
+    assert_goes_on_healed(
+        lambda data: model.train_on_batch(*data), model.optimizer.status, model.get_weights
+    )
