@@ -17,9 +17,11 @@ with _extras.frameworks_for("lightning"):
     from lightning.pytorch import LightningModule, plugins
     from torch import Tensor, nn
     from torch.optim import Optimizer
+    from torchmetrics import Metric
 
     from halfstep._arrays import torch as arrays
     from halfstep.torch import _compat
+    from halfstep.torch._counters import uncounted
     from halfstep.torch._engine import loss_and_logs
     from halfstep.torch._guard import Guard
     from halfstep.torch._manual import ManualSteps
@@ -133,9 +135,8 @@ class Precision(plugins.Precision):
 
         self._logs: list[Callable[[], None]] = []
         self._step = step
-        self._guard.micro_batch(
-            trainer.strategy.model or module, trainer.optimizers[0], args, backward
-        )
+        model = trainer.strategy.model or module
+        self._guard.micro_batch(model, trainer.optimizers[0], args, backward, _counting(module))
         result, loss = run(step)
         self._guard.note_loss(loss)
         self._pass_on_logs()
@@ -151,7 +152,7 @@ class Precision(plugins.Precision):
                 self._logs.pop(0)()
 
     def _loss_fn(self, module: LightningModule, args: tuple[object, ...]) -> object:
-        with _held_logs(module):
+        with _held_logs(module), uncounted(_counting(module)):
             return self._step(*args)
 
     def optimizer_step(  # type: ignore[override]
@@ -215,6 +216,10 @@ class Precision(plugins.Precision):
 
     def load_state_dict(self, state_dict: Stored) -> None:
         self._guard.resume(state_dict, self._module)
+
+
+def _counting(module: LightningModule) -> list[nn.Module]:
+    return [module, *(part for part in module.modules() if isinstance(part, Metric))]
 
 
 @contextlib.contextmanager

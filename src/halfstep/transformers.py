@@ -129,7 +129,7 @@ class _Hooks:
         trainer, guard = self._trainer, self.guard
         # A search over hyperparameters makes a new accelerator; an earlier run, an old optimizer.
         trainer.accelerator.scaler = trainer.optimizer.scaler = self
-        guard.micro_batch(model, trainer.optimizer, inputs, backward)
+        guard.micro_batch(model, trainer.optimizer, inputs, backward, [trainer])
         guard.note_loss(loss := backward(inputs))
         if trainer.accelerator.sync_gradients:
             bare, loss_fn = _compat.subject_of(trainer)

@@ -33,7 +33,7 @@ def scaled(grads, state):
         optax.chain(optax.add_noise(0.1, 0.5, jax.random.key(0)), optax.sgd(0.1)),
         optax.GradientTransformation(optax.adam(0.1).init, jax.jit(optax.adam(0.1).update)),
     ],
-    ids=["chain", "multi_transform", "inject", "extra_args", "multi_steps", "mu_dtype", "trace", "key", "jitted"],
+    ids=["chain", "multi", "inject", "extra", "multi_steps", "mu_dtype", "trace", "key", "jitted"],
 )
 def test_skips_aside_it_is_the_inner_transformation(inner):
     tx, params = hj.loss_scaled(inner, Backoff(64)), initial_params()

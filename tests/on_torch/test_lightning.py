@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 from halfstep import Adaptive, Backoff, StallError
@@ -107,6 +108,30 @@ def test_a_bad_batch_leaves_statistics_schedulers_and_logs_clean(cls):
     fit(full, CLEAN[:3])
     assert_alike(half, full)
     assert torch.stack([*logs.values()]).isfinite().all()
+
+
+def test_a_batch_that_is_run_again_is_counted_once():
+    class Counting(Module):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.losses = 0, []
+            self.mean, self.every = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+
+        def training_step(self, batch, batch_idx):
+            loss, self.rows = self.loss(batch), self.rows + len(batch)
+            self.losses.append(loss.item())
+            self.mean(len(self.losses))
+            self.every(len(self.losses))
+            return {"loss": loss}
+
+        def counts(self):
+            return [self.rows, self.mean.compute().item(), *self.every.compute().tolist()]
+
+    batches, half, full = [CLEAN[0], LARGE, *CLEAN[2:4]], Counting(), Counting()
+    fit(half, batches, Precision(rule=Adaptive(2.0**30), heal=True), accumulate_grad_batches=2)
+    fit(full, batches, accumulate_grad_batches=2)
+    assert half.counts() == full.counts()
+    assert half.losses == pytest.approx(full.losses, rel=5e-3)
 
 
 def test_a_checkpoint_resumes_healed(tmp_path):

@@ -1,5 +1,6 @@
 """`halfstep.transformers.prepare`, beside the same trainer in float32."""
 
+import collections
 import math
 import warnings
 
@@ -110,6 +111,29 @@ def test_lora_on_a_half_base_heals_resumes_and_saves_its_plan(tmp_path):
     assert math.isfinite(whole.evaluate(rows(4))["eval_loss"])
     loaded = peft.PeftModel.from_pretrained(llama(True).half(), tmp_path / "a/checkpoint-4")
     assert halfstep.repair(loaded)(rows(1)[0]["input_ids"][None]).logits.isfinite().all()
+
+
+def test_a_subclass_counts_each_batch_once_through_healing_and_diagnosis(tmp_path):
+    class Counting(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = super().compute_loss(model, inputs, **kwargs)
+            self.tokens += inputs["input_ids"].numel()
+            self.seen["train"]["loss"].append(loss.item())
+            return loss
+
+    def run(setup):
+        trainer = trainer_of(llama(True), tmp_path, Counting, gradient_accumulation_steps=2)
+        trainer.tokens, trainer.seen = 0, {"train": collections.defaultdict(list)}
+        setup(trainer)
+        trainer.train()
+        return trainer.tokens, trainer.state.total_flos, *trainer.seen["train"]["loss"]
+
+    def diagnose_and_heal(trainer):
+        assert not halfstep.diagnose(trainer, max_batches=1).ok
+        prepare(trainer, heal=True)
+
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        assert run(diagnose_and_heal) == pytest.approx(run(lambda _: None), rel=5e-3)
 
 
 def test_what_cannot_be_guarded_is_refused(tmp_path):

@@ -28,9 +28,9 @@ class Analysis:
         self._thorough = thorough
         self._probe, self._runs = probe, Runs(probe, progress or (lambda *_: None))
         self._findings, self._notes = Findings(probe), list[str]()
-        self._modes = [True, False][
-            not probe.has_loss : 1 + (thorough and probe.has_modes)
-        ]  # Whether training.
+        self._modes = [probe.has_loss]  # Whether training.
+        if probe.has_loss and thorough and probe.has_modes:
+            self._modes.append(False)
         self._cases: list[Case] = []
         self._first: list[Forward] = []  # Each case in float16, with the model as it is.
         self._batches = 0

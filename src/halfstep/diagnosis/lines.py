@@ -13,17 +13,9 @@ from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.diagnosis.trace import Raised
 
 FRAMEWORKS = {
-    "accelerate",
-    "contextlib",
-    "halfstep",
-    "jax",
-    "keras",
-    "optree",
-    "tensorflow",
-    "torch",
+    *("accelerate", "contextlib", "equinox", "flax", "haiku", "halfstep", "jax", "keras"),
+    *("optax", "optree", "tensorflow", "torch"),
 }
-
-FRAMEWORKS |= {"equinox", "flax", "haiku", "optax"}
 _OURS, _CONTEXTLIB = str(Path(__file__).parents[1]), contextlib.__file__
 
 _NUMBER = r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?"

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from halfstep._patching import Patch, Shared
+from halfstep.torch._counters import uncounted
 
 if TYPE_CHECKING or torch.distributed.is_available():
     from torch.distributed.fsdp import FSDPModule
@@ -166,7 +167,12 @@ def _save_adapter_config(
 
 def subject_of(trainer: Any) -> tuple[nn.Module, Callable[..., object]]:
     """A Transformers trainer's model and loss. Only a private method puts a batch on its device."""
-    return trainer.model, lambda model, x: trainer.compute_loss(model, trainer._prepare_inputs(x))
+
+    def loss_fn(model: nn.Module, batch: object) -> object:
+        with uncounted([trainer]):
+            return trainer.compute_loss(model, trainer._prepare_inputs(batch))
+
+    return trainer.model, loss_fn
 
 
 @contextlib.contextmanager

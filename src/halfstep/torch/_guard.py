@@ -1,7 +1,7 @@
 """The step program for a loop that someone else owns, and that makes the first attempt itself."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from halfstep.step.engine import Batch, Logs, Pass
 from halfstep.step.healing import HEALED
 from halfstep.torch import _compat, _scaler
 from halfstep.torch._batches import map_arrays
+from halfstep.torch._counters import Counters
 from halfstep.torch._engine import Part, TorchEngine
 from halfstep.torch._grad_scaler import GradScaler
 from halfstep.torch._patient import TorchPatient
@@ -29,13 +30,19 @@ class _Step(TorchEngine):
     """The micro-batches of one update. Each can be run again, with the random state that it had."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, scaler: _scaler.Scaler, repeats: bool
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scaler: _scaler.Scaler,
+        repeats: bool,
+        owners: Sequence[object],
     ) -> None:
         super().__init__(model, optimizer, self._again, scaler, repeats)
         self.before, self.is_as_the_loop_left_it = super().snapshot(), True
         self.batches: list[Batch] = []
         self.losses: list[Tensor] = []
         self._runs: list[tuple[Callable[[], None], Backward]] = []
+        self._owners, self._uncount = owners if repeats else (), contextlib.ExitStack()
 
     def bookmark(self) -> Callable[[], None]:
         return arrays.bookmark_randomness([self._device]) if self._repeats_passes else lambda: None
@@ -43,6 +50,11 @@ class _Step(TorchEngine):
     def add(self, batch: Batch, backward: Backward) -> None:
         self.batches.append(batch)
         self._runs.append((self.bookmark(), backward))
+        self._counters = Counters(self._owners)
+
+    def note_counts(self) -> None:
+        for undo in self._counters.undoing():
+            self._uncount.callback(undo)
 
     def drop_last(self) -> None:
         del self.batches[-1], self._runs[-1]
@@ -50,7 +62,11 @@ class _Step(TorchEngine):
     def _again(self, part: Part) -> Logs:
         rewind, backward = self._runs[part.data]
         rewind()
-        return {"loss": backward(self.batches[part.data])}
+        self._counters = Counters(self._owners)
+        try:
+            return {"loss": backward(self.batches[part.data])}
+        finally:
+            self.note_counts()
 
     def snapshot(self) -> object:  # type: ignore[override]
         return self.before
@@ -58,6 +74,7 @@ class _Step(TorchEngine):
     def begin_attempt(self) -> None:
         if not self.is_as_the_loop_left_it:
             super().begin_attempt()
+            self._uncount.close()
 
     def gradients(self, batch: Batch) -> Pass:
         if self.is_as_the_loop_left_it:
@@ -122,14 +139,22 @@ class Guard(GradScaler):
         self._step = self._loss_check = None
 
     def micro_batch(
-        self, model: nn.Module, optimizer: Optimizer, batch: Batch, backward: Backward
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        batch: Batch,
+        backward: Backward,
+        owners: Sequence[object],
     ) -> None:
-        """`model` is the one that runs, in DDP or not. `backward` can run this batch again."""
+        """`model` is the one that runs, in DDP or not. `backward` can run this batch again.
+
+        `owners` are the objects on which a pass may keep counters.
+        """
         if self._checked_weights_of != id(optimizer):
             _scaler.refuse_float16(dict(model.named_parameters()))
             self._checked_weights_of = id(optimizer)
         repeats = bool(self.options.retries or self.options.heal)
-        self._step = self._step or _Step(model, optimizer, self._scaler, repeats)
+        self._step = self._step or _Step(model, optimizer, self._scaler, repeats, owners)
         self._step.add(batch, backward)
 
     def note_loss(self, loss: Tensor | None) -> None:
@@ -138,6 +163,7 @@ class Guard(GradScaler):
         if loss is None:
             self._step.drop_last()
         else:
+            self._step.note_counts()
             self._step.losses.append(arrays.widen(arrays.local(loss.detach())).reshape(()))
 
     def finish(
