@@ -13,6 +13,10 @@ from benchmarks.zoo.truth import Entry
 class Recorder(keras.optimizers.Optimizer):
     """Leaves each weight's gradient in its place, which works on every backend."""
 
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        # Keras cannot divide TensorFlow's sparse gradients by `loss_scale_factor`.
+        super().apply([ops.zeros(()) + g for g in grads], trainable_variables)
+
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         self.assign_add(variable, -variable)
         self.assign_add(variable, gradient)

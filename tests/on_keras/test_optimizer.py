@@ -204,7 +204,8 @@ def test_stateless_apply_equals_apply_and_leaves_the_variables_alone():
 
 @pytest.mark.backends("tensorflow")
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_sparse_gradients_stay_sparse_and_equal_dense_ones(mode):
+@pytest.mark.parametrize("ids", [[1, 3, 1], [4, 1, 3, 1, 4, 4]], ids=["few", "more than rows"])
+def test_sparse_gradients_stay_sparse_and_equal_dense_ones(mode, ids):
     import tensorflow as tf
 
     class Spy(optimizers.Adam):
@@ -218,15 +219,14 @@ def test_sparse_gradients_stay_sparse_and_equal_dense_ones(mode):
 
     def step(size):
         with tf.GradientTape() as tape:
-            loss = optimizer.scale_loss(size * tf.reduce_sum(tf.gather(table.value, [1, 3, 1])))
+            loss = optimizer.scale_loss(size * tf.reduce_sum(tf.gather(table.value, ids)))
         optimizer.apply(tape.gradient(loss, [table]))
 
     step = step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
     for size in (1.0, np.inf, 2.0):
         step(tf.constant(size))
     for size in (1.0, 2.0):
-        bare.apply(
-            [size * tf.constant([[0.0] * 2, [2] * 2, [0] * 2, [1] * 2, [0] * 2])], [dense_table]
-        )
+        counts = np.bincount(ids, minlength=5).astype("float32")
+        bare.apply([tf.constant(size * np.stack([counts] * 2, 1))], [dense_table])
     assert set(kinds) == {tf.IndexedSlices}
     np.testing.assert_allclose(table.numpy(), dense_table.numpy(), rtol=1e-6)

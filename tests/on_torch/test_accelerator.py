@@ -1,6 +1,8 @@
 """What differs on an accelerator. Those tests that can run without one do."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -114,3 +116,39 @@ def test_a_model_that_starts_on_the_cpu_is_autocast_and_repaired():
     trainer.step(torch.arange(4))
     assert model.dtypes == [torch.float16, torch.float32]
     assert trainer.status().applied_steps == 1
+
+
+TF32_SCRIPT = """
+import torch, halfstep
+matmul, cudnn, seen = torch.backends.cuda.matmul, torch.backends.cudnn, []
+
+def switches():
+    for owner in (matmul, cudnn, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)):
+        for name in ("allow_tf32", "fp32_precision"):
+            try:
+                yield getattr(owner, name, None)
+            except RuntimeError:
+                yield "mixed"
+
+def loss_fn(model, x):
+    seen.append([*switches()])
+    return model(x).sum()
+
+settings = ["pass", "matmul.allow_tf32 = True", "torch.set_float32_matmul_precision('medium')"]
+if hasattr(cudnn, "conv"):
+    settings += ["matmul.allow_tf32 = False; matmul.fp32_precision = 'tf32'"]
+    settings += ["cudnn.conv.fp32_precision = 'ieee'"]
+for setting in settings:
+    exec(setting)
+    before, seen[:] = [*switches()], []
+    halfstep.diagnose(torch.nn.Linear(2, 2), torch.ones(2), loss_fn)
+    assert not {True, "tf32"} & {*seen[0]}, (setting, seen[0])
+    assert "mixed" in before or "mixed" not in seen[0], (setting, seen[0])
+    assert seen[-1] == before == [*switches()], (setting, before, seen)
+"""
+
+
+def test_tf32_is_off_in_the_reference_alone_whichever_switches_were_used():
+    """In a process of its own, since PyTorch has no way back from a mix of them."""
+    result = subprocess.run([sys.executable, "-c", TF32_SCRIPT], capture_output=True, timeout=120)
+    assert result.returncode == 0, result.stderr.decode()

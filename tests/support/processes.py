@@ -14,7 +14,7 @@ def launch(script, folder, *args, ranks=2, timeout=240, **env):
     env = (
         os.environ
         | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent / "src")])}
+        | {"PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent, TESTS.parent / "src")))}
         | env
     )
     logs = [folder / f"{rank}.log" for rank in range(ranks)]

@@ -208,14 +208,26 @@ def is_capturing() -> bool:
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    """TF32 has float16's ten bits. From PyTorch 2.9 its two sets of switches refuse to be mixed."""
-    backends, new = torch.backends, hasattr(torch.backends, "fp32_precision")
-    cudnn = [backends.cudnn.conv, backends.cudnn.rnn] if new else [backends.cudnn]  # type: ignore[attr-defined]
-    name, off = ("fp32_precision", "ieee") if new else ("allow_tf32", False)
+    """TF32 has float16's ten bits.
+
+    From PyTorch 2.9 there are two sets of switches. The older ones, which libraries still read,
+    raise an error whenever the newer disagree with them. So both sets are moved.
+    """
+    backends: Any = torch.backends
+    cudnn, newer = backends.cudnn, []
+    if hasattr(backends, "fp32_precision"):
+        newer = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
     with contextlib.ExitStack() as undo:
-        for switch in (backends.cuda.matmul, *cudnn):
-            undo.callback(setattr, switch, name, getattr(switch, name))
-            setattr(switch, name, off)
+        for switch in newer:
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for switch in newer:
+            switch.fp32_precision = "ieee"
         yield
 
 

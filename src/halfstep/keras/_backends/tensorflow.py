@@ -29,6 +29,25 @@ def _squares(tensors: Iterable[Tensor]) -> tf.Tensor:
     return 2 * tf.add_n(halves or [0.0])
 
 
+def _with_repeats_added_up(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Adam would square each repeat of a row on its own. All but the first become zero here.
+
+    No shape depends on the data, as that of `tf.unique` does. Under XLA that is a loop over tokens.
+    """
+    values, indices, shape = gradient.values, gradient.indices, gradient.dense_shape
+    if shape is None:
+        rows, places = tf.unique(indices)
+        return tf.IndexedSlices(tf.math.unsorted_segment_sum(values, places, tf.size(rows)), rows)
+    known = tf.get_static_value(shape)
+    if known is not None and (indices.shape[0] or 0) >= known[0]:  # Fewer rows than lookups.
+        every = tf.range(known[0], dtype=tf.int64)
+        return tf.IndexedSlices(tf.convert_to_tensor(gradient), every, shape)
+    count = tf.size(indices, tf.int64)
+    firsts = tf.math.unsorted_segment_min(tf.range(count), indices, shape[0])
+    summed = tf.math.unsorted_segment_sum(values, tf.gather(firsts, indices), count)
+    return tf.IndexedSlices(summed, indices, shape)
+
+
 def _replicated() -> bool:
     return tf.distribute.get_strategy().num_replicas_in_sync > 1
 
@@ -86,9 +105,9 @@ class Control(base.Control):
 
 class Gradients(base.Gradients):
     def canonical(self, gradient: Tensor) -> Tensor:
-        # Repeated rows stay apart, for the optimizer to treat as it would. Under XLA, finding them
-        # is a loop over every token.
-        return gradient if isinstance(gradient, tf.IndexedSlices) else super().canonical(gradient)
+        if isinstance(gradient, tf.IndexedSlices):
+            return _with_repeats_added_up(gradient)
+        return super().canonical(gradient)
 
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
