@@ -1,6 +1,7 @@
 """Keras picks its backend once per process, so tests marked `keras` run once for each."""
 
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -17,8 +18,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # `make test` runs two proc
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Leave out tests that are about another Keras backend."""
+    """Leave out tests that are about another Keras backend, and mark those slow on this one."""
 
     def applies(item):
         marks = item.iter_markers("backends")
@@ -26,6 +28,16 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+    for item in items:
+        backend = os.environ["KERAS_BACKEND"] if item.get_closest_marker("keras") else None
+        if any(not mark.args or backend in mark.args for mark in item.iter_markers("costly")):
+            item.add_marker("slow")
+            item.add_marker("every_version")
+
+
+def pytest_runtest_logfinish():
+    """Going through the graphs that earlier tests left behind takes the collector minutes."""
+    gc.freeze()
 
 
 @pytest.fixture

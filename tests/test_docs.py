@@ -13,7 +13,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- backend: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)
-ON_EVERY_BACKEND = {"README.md", "keras.md"}
+ON_EVERY_BACKEND = [pytest.mark.keras, pytest.mark.costly("tensorflow", "torch")]
+MARKS = {
+    **dict.fromkeys(("README", "keras"), ON_EVERY_BACKEND),
+    **dict.fromkeys(("jax", "jax-loops", "lightning", "transformers"), pytest.mark.costly),
+}
 
 
 def python(*args, folder):
@@ -27,9 +31,7 @@ def python(*args, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            page, id=page.name, marks=[pytest.mark.keras] * (page.name in ON_EVERY_BACKEND)
-        )
+        pytest.param(page, id=page.name, marks=MARKS.get(page.stem, []))
         for page in PAGES
         if "```python" in page.read_text()
     ],

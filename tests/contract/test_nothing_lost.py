@@ -27,6 +27,7 @@ def skip_warnings(run, batches):
 
 
 @every
+@pytest.mark.costly("tensorflow", "jax")
 def test_dropped_batches_are_told_with_their_share_and_again_at_tenfold(start):
     run = start(Adaptive(256), lr=0.0)
     assert not skip_warnings(run, [batch(), bad_batch()] * 9)
@@ -51,6 +52,7 @@ def test_overflows_are_told_with_the_way_to_retry(start):
 
 
 @every
+@pytest.mark.costly("tensorflow")
 def test_a_recurring_heavier_task_is_trained(start):
     def skipped(rule):
         run = start(rule, lr=0.0)

@@ -81,6 +81,7 @@ def test_the_scale_settles_below_one(start, rule):
 
 
 @pytest.mark.parametrize("rule", [Adaptive(), Backoff(growth_interval=1)], ids=["a", "b"])
+@pytest.mark.costly("tensorflow")
 def test_zero_gradients_leave_the_scale_bounded(start, rule):
     run = start(rule)
     assert max(run.steps([batch(size=0.0)] * 40)) == rule.max_scale
@@ -129,6 +130,7 @@ def test_overflow_at_the_lowest_scale_is_a_stall(start):
     assert (run.status().scale, run.status().skipped_steps) == (1.0, 5)
 
 
+@pytest.mark.costly("tensorflow")
 def test_a_long_run_of_zero_gradients_warns_once(start):
     run = start(Fixed(8))
     with warnings.catch_warnings(record=True) as caught:

@@ -37,6 +37,7 @@ def run(tmp_path, monkeypatch, capsys):
     return lambda *args: (main(["diagnose", *args]), *capsys.readouterr())
 
 
+@pytest.mark.costly("jax")
 def test_findings_are_reported_and_repaired(run):
     save("bad.keras", 5e4)
     before = Path("bad.keras").read_bytes()
@@ -51,6 +52,7 @@ def test_findings_are_reported_and_repaired(run):
 
 
 @pytest.mark.backends("jax")
+@pytest.mark.costly("jax")
 def test_the_installed_command(run):
     command = [Path(sys.executable).with_name("halfstep"), "diagnose", "good.keras", "batch.npz"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -50,6 +50,7 @@ def test_the_first_operation_that_overflows_is_named_with_its_line(control):
         repair(PARAMS, report)
 
 
+@pytest.mark.costly
 def test_a_healthy_flax_model_with_masks_dropout_and_a_loop():
     class Net(nn.Module):
         @nn.compact
@@ -89,6 +90,7 @@ def test_faults_that_are_not_about_float16():
         for i, e in enumerate(zoo.ENTRIES)
     ],
 )
+@pytest.mark.costly
 def test_the_zoo(entry):
     model, wanted = entry.build(), entry.wanted()
     report = entry.diagnose(model, entry.batch(0))

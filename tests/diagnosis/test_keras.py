@@ -86,6 +86,7 @@ def assert_repaired_and_saved(model, report, folder):
     return loaded
 
 
+@pytest.mark.costly("jax")
 def test_a_healthy_model_is_clean_and_left_as_it_was():
     ids = keras.Input((6,), dtype="int32")
     x = layers.Embedding(9, 8, mask_zero=True)(ids)
@@ -124,6 +125,7 @@ def test_sequential_and_nested(policy, tmp_path):
         assert_repaired_and_saved(model, report, tmp_path)
 
 
+@pytest.mark.costly("jax")
 def test_custom_blocks(tmp_path):
     stack = [Block(gain, name=f"block{i}") for i, gain in enumerate([1, 1e5, 1])]
     model = sequential(*stack, layers.LayerNormalization(name="final"), dense(name="head"))
@@ -257,6 +259,7 @@ def test_a_normalization_whose_variance_does_not_fit(adapted):
 @pytest.mark.parametrize(
     "name", ["raw inputs", "ids in a float input", "overflow in evaluation", "tiny activations"]
 )
+@pytest.mark.costly("tensorflow", "jax")
 def test_broken_models_of_the_zoo(name):
     [entry] = (entry for entry in zoo.ENTRIES if entry.name == f"Keras: {name}")
     model, wanted = entry.build(), entry.wanted()

@@ -236,6 +236,7 @@ def test_a_layout_that_shards_nothing_warns():
 
 @pytest.mark.keras
 @pytest.mark.backends("jax")
+@pytest.mark.costly
 class TestKeras:
     @staticmethod
     def distribution(kind, key=".*kernel", spec=("model", None)):

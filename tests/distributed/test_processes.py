@@ -66,6 +66,7 @@ def jax_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.costly
 def test_jax_processes(jax_ranks, name):
     agreement.check(name, [rank[name] for rank in jax_ranks])
     assert jax_ranks[1][name]["compilations"] == 1 + (name == "heal")
@@ -74,6 +75,7 @@ def test_jax_processes(jax_ranks, name):
 @pytest.mark.keras
 @pytest.mark.backends("torch")
 @needs("keras", "3.16", "keras.distribution has no PyTorch backend before it")
+@pytest.mark.costly
 class TestKerasOnPyTorch:
     @pytest.fixture(scope="class")
     def ranks(self, tmp_path_factory):

@@ -37,6 +37,7 @@ def assert_mixed(loss, *args, dtype="float16", tolerance=0.01):
 
 
 @pytest.mark.parametrize("cls", flax_models.MODELS)
+@pytest.mark.costly
 def test_flax_models(cls):
     batch = flax_models.batch(0)
     params = jax.jit(cls(16).init)(jax.random.key(0), batch[0])

@@ -80,6 +80,7 @@ def numbers(trainer):
 
 
 @pytest.mark.parametrize("make", [linen, flax_nnx, equinox])
+@pytest.mark.costly
 def test_libraries_follow_float32_from_a_bad_start_and_resume(make, tmp_path):
     half, full = (
         make(jnp.float16, rule=Backoff(2.0**32), retries=24),

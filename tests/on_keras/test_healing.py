@@ -34,6 +34,7 @@ def fit(model, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"accumulation": 2, "steps_per_execution": 1 + 3 * MANY}], ids=str
 )
+@pytest.mark.costly("tensorflow")
 def test_fit_goes_on_with_float32s_metrics_and_evaluation_uses_the_repair(options):
     steps = []
     count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: steps.append(step))

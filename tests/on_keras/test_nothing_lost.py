@@ -152,6 +152,7 @@ class Subclassed(LossScaleOptimizer):
 
 
 @pytest.mark.parametrize("make", [Task, make_model], ids=["own compile", "own optimizer"])
+@pytest.mark.costly("tensorflow")
 def test_a_loaded_model_goes_on_as_the_saved_one(make, tmp_path):
     model = prepare(compiled(make(), Subclassed("adam", rule=Adaptive(64))), retries=1)
     model.train_on_batch(X, Y)

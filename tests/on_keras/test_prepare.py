@@ -39,6 +39,7 @@ def fit(model, batches, **options):
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("options", [{}, {"retries": 1, "sam": SAM(0.5)}], ids=["plain", "sam"])
+@pytest.mark.costly("tensorflow")
 def test_a_bad_batch_is_as_if_it_had_not_been_there(mode, options):
     clean, outlier = [batch(i) for i in range(3)], bad_batch(1e6)
     model = prepare(compiled(None, ["mae"], True, **mode), rule=Backoff(256), **options)
@@ -54,6 +55,7 @@ def test_a_bad_batch_is_as_if_it_had_not_been_there(mode, options):
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.costly("tensorflow")
 def test_a_stall_raises_and_leaves_a_working_model(mode):
     model = prepare(compiled(optimizers.SGD(2.0**-4, use_ema=True), **mode), rule=Backoff(256))
     with pytest.raises(StallError, match="loss itself is NaN"):
@@ -112,6 +114,7 @@ def test_the_other_methods_behave_as_before(metrics):
     assert model.metrics_names == plain.metrics_names
 
 
+@pytest.mark.costly("tensorflow")
 def test_multi_output_models_and_metrics_with_vectors():
     def make():
         keras.utils.set_random_seed(0)
@@ -297,6 +300,7 @@ def test_the_stock_wrappers_settings_and_scale_carry_over():
 
 
 @pytest.mark.backends("torch")
+@pytest.mark.costly
 def test_torch_compile_and_wrapped_torch_modules():
     import torch
 

@@ -58,6 +58,7 @@ def assert_protected(model):
     [reloaded, lambda m, _: copy.deepcopy(m), lambda m, _: pickle.loads(pickle.dumps(m))],
     ids=["load_model", "deepcopy", "pickle"],
 )
+@pytest.mark.costly("tensorflow")
 def test_a_copy_is_prepared_and_continues_bit_for_bit(duplicate, tmp_path):
     model = train(prepare(compiled(), rule=RULE, retries=9))
     twin = duplicate(model, tmp_path)
@@ -66,6 +67,7 @@ def test_a_copy_is_prepared_and_continues_bit_for_bit(duplicate, tmp_path):
     assert_protected(twin)
 
 
+@pytest.mark.costly("tensorflow")
 def test_protection_and_settings_survive_compile_and_a_new_optimizer():
     model = prepare(compiled(), rule=RULE, retries=9, sam=SAM(0.1))
     model.compile("sgd", "mae")
@@ -76,6 +78,7 @@ def test_protection_and_settings_survive_compile_and_a_new_optimizer():
     assert (model.optimizer.rule, model.optimizer.get_config()["prepared"]["retries"]) == (RULE, 9)
 
 
+@pytest.mark.costly("tensorflow")
 def test_a_clone_is_prepared_and_shares_nothing_with_its_source():
     model = train(prepare(compiled(), rule=RULE, retries=9))
     before, clone = state(model), keras.models.clone_model(model)
@@ -160,6 +163,7 @@ def test_format_1_opens_on_every_backend(written_on):
 
 @READS_FIXTURES
 @pytest.mark.backends("jax")
+@pytest.mark.costly
 def test_inference_needs_no_halfstep():
     code = (
         "import sys; sys.modules['halfstep'] = None; import keras, numpy\n"

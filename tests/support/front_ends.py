@@ -69,7 +69,7 @@ def _entry(name, *marks):
     return pytest.param(make, id=name, marks=marks)
 
 
-_ON_JAX = (pytest.mark.keras, pytest.mark.backends("jax"))
+_ON_JAX = (pytest.mark.keras, pytest.mark.backends("jax"), pytest.mark.costly)
 
 TRAINERS = [
     _entry("jax.Trainer"),

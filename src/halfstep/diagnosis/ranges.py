@@ -61,7 +61,7 @@ def measure(array: np.ndarray, masks: bool = True, half: bool = False) -> Range:
     values = values if 1e-12 < peak < 1e12 else values.astype(np.float64)
     return Range(
         peak=peak,
-        rms=math.sqrt(float(values @ values) / max(np.count_nonzero(values != 0), 1)),
+        rms=math.sqrt(float(values @ values) / max(int(np.count_nonzero(values != 0)), 1)),
         broken=broken,
         masked_inf=masked and bool(np.isneginf(flat).any()),
         half=half,

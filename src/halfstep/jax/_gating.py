@@ -28,8 +28,9 @@ def update_if(condition: Scalar, update: Callable[[T], T], keep: Callable[[T], T
     kept, structure = jax.tree.flatten(keep(operand))
     # A call with several results, such as a jitted optimizer, has no place to select between them.
     if _can_run_in_vain(traced.jaxpr) and all(len(eqn.outvars) == 1 for eqn in traced.eqns):
-        return structure.unflatten(_select_early(condition, traced, kept))
-    return structure.unflatten(jax.lax.cond(condition, core.jaxpr_as_fun(traced), lambda: kept))
+        return jax.tree.unflatten(structure, _select_early(condition, traced, kept))
+    results = jax.lax.cond(condition, core.jaxpr_as_fun(traced), lambda: kept)
+    return jax.tree.unflatten(structure, results)
 
 
 def _select_early(

@@ -141,7 +141,8 @@ class TorchEngine(Engine):
 
 def loss_and_logs(result: Any) -> tuple[Tensor, Logs]:
     """What `loss_fn` returned: the loss, that with logs, or a model's output that holds it."""
-    loss, logs = (*result, {})[:2] if isinstance(result, tuple) else (result, {})
+    parts: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
+    loss, logs = parts[0], parts[1] if len(parts) > 1 else {}
     if not isinstance(loss, Tensor):
         loss = loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
     if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -222,13 +222,13 @@ class GradScaler(torch.amp.GradScaler):
             )
         return scale
 
-    def _found_inf_per_device(self, optimizer: Optimizer) -> dict[torch.device, Tensor]:
+    def _found_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
         if (total := self._progress_of(optimizer).total) is None:
             return {}
         found = torch.as_tensor(total).isfinite().logical_not().float()
         return {found.device: found}
 
-    def _check_inf_per_device(self, optimizer: Optimizer) -> dict[torch.device, Tensor]:
+    def _check_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
         self._measure(optimizer, "_check_inf_per_device")
         return self._found_inf_per_device(optimizer)
 
