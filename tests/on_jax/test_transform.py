@@ -11,6 +11,7 @@ from jax.experimental import sparse
 from support import problem
 from support.jax_runs import copies, initial_params, loss_fn
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
+from support.versions import needs
 
 import halfstep.jax as hj
 from halfstep import Backoff, Fixed
@@ -52,6 +53,7 @@ def test_skips_aside_it_is_the_inner_transformation(inner):
             np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-5)
 
 
+@needs("jax", "0.10", "the oldest XLA does not fuse the selects")
 def test_update_needs_no_copy_of_the_weights():
     tx, params = hj.loss_scaled(optax.adamw(0.1), Fixed(1)), [jnp.ones((256, 256))] * 8
 

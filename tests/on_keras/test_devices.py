@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support.keras_runs import make_model
 from support.problem import batch
+from support.versions import at_least
 
 from halfstep import Adaptive
 from halfstep.keras import LossScaleOptimizer, prepare
@@ -23,7 +24,7 @@ def test_a_clean_step_reads_the_device_twice(monkeypatch):
         method = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda *a, m=method: reads.append(m) or m(*a))
     model.train_function([data])
-    assert 0 < len(reads) <= 2
+    assert 0 < len(reads) <= 2 + (not at_least("keras", "3.16"))  # It read the metrics itself.
 
 
 @pytest.mark.backends("tensorflow")

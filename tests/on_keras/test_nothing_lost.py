@@ -72,12 +72,11 @@ class OwnStep(keras.Model):
         x, y, weight = data
 
         def loss():
-            return ops.mean(weight * (ops.cast(self.net(x), "float32") - y)[:, 0] ** 2)
+            errors = ops.subtract(ops.cast(self.net(x), "float32"), y)[:, 0]
+            return ops.mean(ops.multiply(weight, errors**2))
 
-        logs, gradients = (
-            {"loss": ops.stop_gradient(loss())},
-            scaled_gradients(self.net, self.optimizer, loss),
-        )
+        logs = {"loss": ops.stop_gradient(loss())}
+        gradients = scaled_gradients(self.net, self.optimizer, loss)
         self.others[0].apply([logs["loss"]], [self.extra])
         self.optimizer.apply(gradients, self.net.trainable_variables)
         for variable in self.net.trainable_variables:

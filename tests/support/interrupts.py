@@ -4,6 +4,7 @@ import inspect
 import itertools
 import signal
 import sys
+import traceback
 
 import numpy as np
 
@@ -14,12 +15,19 @@ def _loses_exceptions(frame):
     return code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__del__", "remove", "_remove")
 
 
+def _crashes(frame):
+    """TensorFlow 2.20 dies of an exception in the Python code that its conversions call."""
+    callers = itertools.islice(traceback.walk_stack(frame), 1, 6)
+    return any(caller.f_code.co_name == "convert_to_eager_tensor" for caller, _ in callers)
+
+
 def _run(action, moment):
     """Run `action`, with a SIGINT as its `moment`-th function is called. Return how many were."""
     calls = itertools.count()
 
     def count(frame, event, _):
-        if event == "call" and not _loses_exceptions(frame) and next(calls) == moment:
+        is_moment = event == "call" and not (_loses_exceptions(frame) or _crashes(frame))
+        if is_moment and next(calls) == moment:
             signal.raise_signal(signal.SIGINT)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -40,7 +48,9 @@ def interrupting(action, times=24):
     for moment in moments:
         try:
             _run(action, moment)
-        except KeyboardInterrupt:
+        except BaseException as error:  # JAX 0.7 may raise another error in its place.
+            if KeyboardInterrupt not in (type(error), type(error.__context__)):
+                raise
             raised += 1
         yield
     assert raised >= 0.9 * len(moments)  # Keras has a bare `except` or two.
