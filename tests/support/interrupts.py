@@ -48,8 +48,8 @@ def interrupting(action, times=24):
     for moment in moments:
         try:
             _run(action, moment)
-        except BaseException as error:  # JAX 0.7 may raise another error in its place.
-            if KeyboardInterrupt not in (type(error), type(error.__context__)):
+        except BaseException as error:  # JAX 0.7 may swallow it, and raise this in its place.
+            if not (isinstance(error, KeyboardInterrupt) or "couldn't apply typeof" in str(error)):
                 raise
             raised += 1
         yield
