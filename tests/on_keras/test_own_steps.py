@@ -1,5 +1,8 @@
 """GANs, VAEs and distillation: models with their own `train_step`, against float32."""
 
+import inspect
+import logging
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from keras import layers, ops, optimizers
 from support.keras_runs import values
 from support.problem import assert_same_bits
 
+import halfstep
 from halfstep import Adaptive, Fixed, StallError
 from halfstep.keras import prepare
 
@@ -203,3 +207,15 @@ def test_what_cannot_be_guarded_is_refused_by_prepare():
         prepare(made(GAN), heal=True)
     with pytest.raises(ValueError, match="without calling"):
         prepare(made(Unscaled))
+
+
+def test_the_libraries_that_a_step_calls_say_nothing_of_its_scaling():
+    class Chatty(keras.Sequential):
+        def train_step(self, *arguments):
+            logging.getLogger().debug(inspect.signature(self.call), halfstep.keras.prepare, later)
+
+    model = Chatty([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="without calling"):
+        prepare(model)
+    later = None

@@ -1,7 +1,9 @@
 """The optimizers that a model holds besides the compiled one, for its own `train_step` to use."""
 
+import contextlib
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +13,7 @@ import keras
 
 from halfstep.keras import _compat
 
-_FRAMEWORKS = ("builtins", "jax", "keras", "numpy", "tensorflow", "torch")
+_LIBRARIES = {"halfstep", "jax", "keras", "numpy", "tensorflow", "torch", *sys.stdlib_module_names}
 
 
 class Held(NamedTuple):
@@ -47,13 +49,13 @@ def names_in_step(model: keras.Model) -> set[str]:
         *(
             vars(cls)
             for cls in {c for x in holders for c in type(x).__mro__}
-            if not _is_frameworks(cls)
+            if not _is_a_librarys(cls)
         ),
     ]
     names, seen, pending = set[str](), set[int](), [model.train_step]
     while pending:
         item = _function_behind(pending.pop())
-        if id(item) in seen or _is_frameworks(item):
+        if id(item) in seen or _is_a_librarys(item):
             continue
         seen.add(id(item))
         if isinstance(item, types.FunctionType):
@@ -62,7 +64,9 @@ def names_in_step(model: keras.Model) -> set[str]:
             pending += [
                 space[n] for space in (*spaces, item.__globals__) for n in own if n in space
             ]
-            pending += inspect.getclosurevars(item).nonlocals.values()
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # Its variable has no value yet.
+                    pending.append(cell.cell_contents)
         elif isinstance(item, type | types.ModuleType):
             pending += filter(inspect.isroutine, vars(item).values())
     return names
@@ -70,18 +74,18 @@ def names_in_step(model: keras.Model) -> set[str]:
 
 def _function_behind(item: object) -> object:
     item = item.func if isinstance(item, partial) else item
-    item = (
-        item.__func__ if isinstance(item, types.MethodType | staticmethod | classmethod) else item
-    )
-    return inspect.getattr_static(item, "__wrapped__", item)
+    if isinstance(item, types.MethodType | staticmethod | classmethod):
+        item = item.__func__
+    wrapped = inspect.getattr_static(item, "__wrapped__", None)
+    return item if wrapped is None else wrapped
 
 
-def _is_frameworks(item: object) -> bool:
+def _is_a_librarys(item: object) -> bool:
     if isinstance(item, types.ModuleType):
         home = item.__name__
     else:
         home = item.__module__ if isinstance(item, type | types.FunctionType) else ""
-    return str(home).partition(".")[0] in _FRAMEWORKS
+    return str(home).partition(".")[0] in _LIBRARIES
 
 
 def _names_of(code: types.CodeType) -> Iterator[str]:
