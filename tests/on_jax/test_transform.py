@@ -53,7 +53,7 @@ def test_skips_aside_it_is_the_inner_transformation(inner):
             np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-5)
 
 
-@needs("jax", "0.10", "the oldest XLA does not fuse the selects")
+@needs("jax", "0.10", "the oldest XLA stores the squares that the norm adds up")
 def test_update_needs_no_copy_of_the_weights():
     tx, params = hj.loss_scaled(optax.adamw(0.1), Fixed(1)), [jnp.ones((256, 256))] * 8
 

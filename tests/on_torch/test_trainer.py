@@ -174,4 +174,4 @@ def test_a_run_that_stock_float16_loses_ends_like_float32(name):
         healing.train(healing.SCENARIOS[name], way, 0) for way in ("float32", "stock", "healed")
     )
     assert (healed.skipped, 1 <= len(healed.repairs) <= 3) == (0, True)
-    assert healed.loss < 1.5 * full.loss < stock.loss
+    assert healed.loss < min(full.loss + 0.15, stock.loss - 0.5)  # Seeds differ by up to 0.1.

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 import signal
 import sys
 import traceback
@@ -48,8 +49,8 @@ def interrupting(action, times=24):
     for moment in moments:
         try:
             _run(action, moment)
-        except BaseException as error:  # JAX 0.7 may swallow it, and raise this in its place.
-            if not (isinstance(error, KeyboardInterrupt) or "couldn't apply typeof" in str(error)):
+        except BaseException as error:  # Some releases of JAX raise another error in its place.
+            if not re.search("KeyboardInterrupt|couldn't apply typeof", repr(error)):
                 raise
             raised += 1
         yield

@@ -6,7 +6,7 @@ result is selected as soon as it exists, and what follows reads that. XLA can th
 in place, and fuse the updates into the caller's `apply_updates`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -15,7 +15,7 @@ from jax.extend import core
 
 from halfstep._arrays import jax as arrays
 from halfstep.core.state import Scalar
-from halfstep.jax import _compat
+from halfstep.jax import _compat, _operations
 
 T = TypeVar("T")
 
@@ -24,21 +24,48 @@ def update_if(condition: Scalar, update: Callable[[T], T], keep: Callable[[T], T
     """The result of `arrays.update_if`."""
     if not arrays.is_traced(condition):
         return arrays.update_if(condition, update, keep, operand)
-    traced = jax.make_jaxpr(lambda: update(operand))()
+    nested = jax.make_jaxpr(lambda: update(operand))()
+    traced = jax.make_jaxpr(lambda: _evaluate(nested, nested.consts))()
     kept, structure = jax.tree.flatten(keep(operand))
-    # A call with several results, such as a jitted optimizer, has no place to select between them.
+    # An operation with several results, such as a `cond`, has no place to select between them.
     if _can_run_in_vain(traced.jaxpr) and all(len(eqn.outvars) == 1 for eqn in traced.eqns):
         return jax.tree.unflatten(structure, _select_early(condition, traced, kept))
     results = jax.lax.cond(condition, core.jaxpr_as_fun(traced), lambda: kept)
     return jax.tree.unflatten(structure, results)
 
 
-def _select_early(
-    condition: Scalar, traced: core.ClosedJaxpr, kept: list[jax.Array]
+def _evaluate(
+    closed: core.ClosedJaxpr,
+    inputs: Sequence[jax.Array],
+    finish: Callable[[core.Var, jax.Array], jax.Array] = lambda _, x: x,
 ) -> list[jax.Array]:
+    """Open the jitted calls that have several results, and pass each new value through `finish`."""
+
     def read(atom: core.Var | core.Literal) -> jax.Array:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
+    jaxpr = closed.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
+    for eqn in jaxpr.eqns:
+        args = [*map(read, eqn.invars)]
+        if len(eqn.outvars) > 1 and _is_plain_call(eqn):
+            body = _operations.body_of(eqn)
+            results = _evaluate(body, [*body.consts, *args])
+        else:
+            results = _compat.bind(eqn, args)
+        values |= {var: finish(var, x) for var, x in zip(eqn.outvars, results, strict=True)}
+    return [*map(read, jaxpr.outvars)]
+
+
+def _is_plain_call(eqn: core.JaxprEqn) -> bool:
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return eqn.primitive.name in ("jit", "pjit") and not is_placed
+
+
+def _select_early(
+    condition: Scalar, traced: core.ClosedJaxpr, kept: list[jax.Array]
+) -> list[jax.Array]:
     def select(new: jax.Array, old: jax.Array) -> jax.Array:
         return old if new is old else jnp.where(condition, new, old)
 
@@ -46,17 +73,17 @@ def _select_early(
         """The same value. Whoever differentiates a skipped step gets 0 from it, and not NaN."""
         return jax.lax.select(condition, x, jax.lax.stop_gradient(x)) if arrays.is_traced(x) else x
 
-    outvars, results = traced.jaxpr.outvars, {}
-    places = {var: place for place, var in enumerate(outvars) if isinstance(var, core.Var)}
-    values = dict(zip(traced.jaxpr.constvars, map(shield, traced.consts), strict=True))
-    for eqn in traced.eqns:
-        [var], [new] = eqn.outvars, _compat.bind(eqn, [*map(read, eqn.invars)])
+    def finish(var: core.Var, new: jax.Array) -> jax.Array:
         if var in places:
-            new = results[places[var]] = select(new, kept[places[var]])
-        values[var] = new
+            new = selected[places[var]] = select(new, kept[places[var]])
+        return new
+
+    outvars, selected = traced.jaxpr.outvars, dict[int, jax.Array]()
+    places = {var: place for place, var in enumerate(outvars) if isinstance(var, core.Var)}
+    results = _evaluate(traced, [*map(shield, traced.consts)], finish)
     return [
-        results[place] if place in results else select(read(var), kept[place])
-        for place, var in enumerate(outvars)
+        selected[place] if place in selected else select(new, kept[place])
+        for place, new in enumerate(results)
     ]
 
 
