@@ -312,3 +312,11 @@ def test_torch_compile_and_wrapped_torch_modules():
         before = [buffer.clone() for buffer in norm.buffers()]
         assert fit(model, [bad_batch()])["skipped_steps"] == [1]
     assert_same_bits(norm.buffers(), before)
+
+
+@pytest.mark.backends("tensorflow", "torch")
+def test_train_function_takes_a_list_of_batches_as_keras_own_does():
+    model = prepare(compiled(), rule=Fixed(64))
+    model.train_on_batch(*batch(0))
+    model.train_function([batch(1)])
+    assert_moved_like(model.get_weights(), problem.train([batch(0), batch(1)]))

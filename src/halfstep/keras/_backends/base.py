@@ -234,7 +234,7 @@ class Turn:
         self.batch = self.take() if fit.model.steps_per_execution == 1 else None
 
     def take(self) -> Batch:
-        return next(self.data)
+        return next(iter(self.data))
 
     def argument(self) -> object:
         return self.data if self.batch is None else iter([self.batch])

@@ -274,10 +274,8 @@ class _Turn(base.Turn):
     def take(self) -> Batch:
         if isinstance(self.data, tf.distribute.DistributedIterator):
             return None
-        absent = tf.experimental.Optional
-        return keras.tree.map_structure(
-            lambda x: None if isinstance(x, absent) else x, next(self.data)
-        )
+        batch, absent = super().take(), tf.experimental.Optional
+        return keras.tree.map_structure(lambda x: None if isinstance(x, absent) else x, batch)
 
     def abandon(self) -> None:
         self.fit.give_back_weights()
