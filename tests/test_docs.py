@@ -13,9 +13,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- backend: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)
-ON_EVERY_BACKEND = [pytest.mark.keras, pytest.mark.costly("tensorflow", "torch")]
 MARKS = {
-    **dict.fromkeys(("README", "keras"), ON_EVERY_BACKEND),
+    "README": [pytest.mark.keras, pytest.mark.costly("tensorflow", "torch")],
+    "keras": [pytest.mark.keras, pytest.mark.costly],
     **dict.fromkeys(("jax", "jax-loops", "lightning", "transformers"), pytest.mark.costly),
 }
 

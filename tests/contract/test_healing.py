@@ -35,6 +35,7 @@ def test_a_batch_that_overflows_is_applied_and_the_repair_is_told_once(start, sa
 
 
 @whole_step
+@pytest.mark.costly("tensorflow", "jax")
 def test_a_healed_step_has_the_masks_and_the_statistics_of_an_ordinary_one(start):
     def train(**options):
         run = start(Fixed(64), dropout=True, **options)

@@ -91,6 +91,7 @@ def test_zero_gradients_leave_the_scale_bounded(start, rule):
 
 
 @RULES
+@pytest.mark.costly("tensorflow")
 def test_full_precision_returns_after_a_storm(start, rule):
     run = start(rule(2.0**10, stall_after=None))
     scales = run.steps([bad_batch()] * 50)

@@ -33,6 +33,7 @@ def overflowing():
 
 
 @pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.costly
 def test_the_zoo(name):
     entry = ENTRIES[name]
     model, wanted = entry.build(), entry.wanted()

@@ -132,6 +132,7 @@ def share(trainer, *parts):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.costly
 def test_one_compilation_unchanged_shardings_and_the_single_device_result(kind, tmp_path):
     options = {
         "rule": Backoff(2.0**12, growth_interval=2),

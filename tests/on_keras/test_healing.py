@@ -34,7 +34,7 @@ def fit(model, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"accumulation": 2, "steps_per_execution": 1 + 3 * MANY}], ids=str
 )
-@pytest.mark.costly("tensorflow")
+@pytest.mark.costly("tensorflow", "jax")
 def test_fit_goes_on_with_float32s_metrics_and_evaluation_uses_the_repair(options):
     steps = []
     count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: steps.append(step))
@@ -53,6 +53,7 @@ def test_fit_goes_on_with_float32s_metrics_and_evaluation_uses_the_repair(option
     assert model.layers[-1].compute_dtype == "float16"
 
 
+@pytest.mark.costly("tensorflow")
 def test_a_keras_file_resumes_healed(tmp_path):
     fit(model := prepare(compiled("mixed_float16"), heal=True))
     model.save(tmp_path / "model.keras")

@@ -164,7 +164,7 @@ def flat(variables):
 
 
 @pytest.mark.parametrize("cls", [GAN, VAE, Distiller])
-@pytest.mark.costly("tensorflow")
+@pytest.mark.costly("tensorflow", "jax")
 def test_it_follows_float32_and_survives_a_bad_batch(cls):
     half, full = (
         prepare(made(cls), rule=Adaptive(256)),

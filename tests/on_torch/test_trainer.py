@@ -169,6 +169,7 @@ def test_a_compiled_model_heals_and_bad_data_costs_one_more_pass():
 
 
 @pytest.mark.parametrize("name", healing.SCENARIOS)
+@pytest.mark.costly
 def test_a_run_that_stock_float16_loses_ends_like_float32(name):
     full, stock, healed = (
         healing.train(healing.SCENARIOS[name], way, 0) for way in ("float32", "stock", "healed")
