@@ -218,8 +218,9 @@ class Precision(plugins.Precision):
         self._guard.resume(state_dict, self._module)
 
 
-def _counting(module: LightningModule) -> list[nn.Module]:
-    return [module, *(part for part in module.modules() if isinstance(part, Metric))]
+def _counting(module: LightningModule) -> Iterator[nn.Module]:
+    yield module
+    yield from (part for part in module.modules() if isinstance(part, Metric))
 
 
 @contextlib.contextmanager

@@ -24,14 +24,19 @@ def update_if(condition: Scalar, update: Callable[[T], T], keep: Callable[[T], T
     """The result of `arrays.update_if`."""
     if not arrays.is_traced(condition):
         return arrays.update_if(condition, update, keep, operand)
-    nested = jax.make_jaxpr(lambda: update(operand))()
-    traced = jax.make_jaxpr(lambda: _evaluate(nested, nested.consts))()
+    traced = _opened(jax.make_jaxpr(lambda: update(operand))())
     kept, structure = jax.tree.flatten(keep(operand))
     # An operation with several results, such as a `cond`, has no place to select between them.
     if _can_run_in_vain(traced.jaxpr) and all(len(eqn.outvars) == 1 for eqn in traced.eqns):
         return jax.tree.unflatten(structure, _select_early(condition, traced, kept))
     results = jax.lax.cond(condition, core.jaxpr_as_fun(traced), lambda: kept)
     return jax.tree.unflatten(structure, results)
+
+
+def _opened(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    if not any(map(_should_open, closed.eqns)):
+        return closed
+    return jax.make_jaxpr(lambda: _evaluate(closed, closed.consts))()
 
 
 def _evaluate(
@@ -48,7 +53,7 @@ def _evaluate(
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
     for eqn in jaxpr.eqns:
         args = [*map(read, eqn.invars)]
-        if len(eqn.outvars) > 1 and _is_plain_call(eqn):
+        if _should_open(eqn):
             body = _operations.body_of(eqn)
             results = _evaluate(body, [*body.consts, *args])
         else:
@@ -57,10 +62,10 @@ def _evaluate(
     return [*map(read, jaxpr.outvars)]
 
 
-def _is_plain_call(eqn: core.JaxprEqn) -> bool:
+def _should_open(eqn: core.JaxprEqn) -> bool:
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-    return eqn.primitive.name in ("jit", "pjit") and not is_placed
+    return len(eqn.outvars) > 1 and eqn.primitive.name in ("jit", "pjit") and not is_placed
 
 
 def _select_early(

@@ -112,12 +112,10 @@ class Walker(abc.ABC):
 
     def _evaluate(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         name, bodies = eqn.primitive.name, _compat.jaxprs_in(eqn)
-        if (
-            bodies
-            and place.caller is None
-            and _compat.is_written_by_jax(bodies[0])
-            and name in _operations.CALLS
-        ):
+        if not bodies:
+            return self.operation(eqn, args, place)
+        is_jaxs_own = name in _operations.CALLS and _compat.is_written_by_jax(bodies[0])
+        if is_jaxs_own and place.caller is None:
             place = place._replace(caller=eqn)
         handlers = {
             **dict.fromkeys(_operations.CALLS, self._inline),
@@ -128,8 +126,7 @@ class Walker(abc.ABC):
             "cond": self.cond,
             "shard_map": self.shard_map,
         }
-        handler = handlers.get(name, self.operation) if bodies else self.operation
-        return handler(eqn, args, place)
+        return handlers.get(name, self.operation)(eqn, args, place)
 
     def _inline(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         results = self.call(_operations.body_of(eqn), args, place)

@@ -1,7 +1,7 @@
 """The step program for a loop that someone else owns, and that makes the first attempt itself."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -35,14 +35,14 @@ class _Step(TorchEngine):
         optimizer: Optimizer,
         scaler: _scaler.Scaler,
         repeats: bool,
-        owners: Sequence[object],
+        owners: Iterable[object],
     ) -> None:
         super().__init__(model, optimizer, self._again, scaler, repeats)
         self.before, self.is_as_the_loop_left_it = super().snapshot(), True
         self.batches: list[Batch] = []
         self.losses: list[Tensor] = []
         self._runs: list[tuple[Callable[[], None], Backward]] = []
-        self._owners, self._uncount = owners if repeats else (), contextlib.ExitStack()
+        self._owners, self._uncount = [*owners] if repeats else [], contextlib.ExitStack()
 
     def bookmark(self) -> Callable[[], None]:
         return arrays.bookmark_randomness([self._device]) if self._repeats_passes else lambda: None
@@ -144,7 +144,7 @@ class Guard(GradScaler):
         optimizer: Optimizer,
         batch: Batch,
         backward: Backward,
-        owners: Sequence[object],
+        owners: Iterable[object],
     ) -> None:
         """`model` is the one that runs, in DDP or not. `backward` can run this batch again.
 
