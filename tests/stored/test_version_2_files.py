@@ -1,8 +1,10 @@
 """Files with a tally of skips, a record of repairs or a plan open whole, and training goes on."""
 
 import json
+import pickle
 import warnings
 
+import numpy as np
 import pytest
 from support import problem, stored
 from support.problem import assert_moved_like, large
@@ -20,6 +22,10 @@ def assert_goes_on_healed(step, status, weights):
     after = status()
     assert (after.applied_steps, after.skipped_steps, after.healed_steps) == (3, 1, 1)
     assert_moved_like(weights(), problem.train([*TO_HEAL[::2], large(2)]))
+
+
+def unpickled(name):
+    return pickle.loads((FIXTURES / name).read_bytes())
 
 
 def test_a_grad_scaler():
@@ -77,7 +83,12 @@ def test_a_healed_jax_trainer():
 
 @pytest.mark.keras
 @pytest.mark.parametrize(
-    "name", ["healed_v2.weights.h5", pytest.param("healed_v2.keras", marks=READS_FIXTURES)]
+    "name",
+    [
+        "healed_v2.weights.h5",
+        pytest.param("healed_v2.keras", marks=READS_FIXTURES),
+        pytest.param("healed_v2.pickle", marks=READS_FIXTURES),
+    ],
 )
 def test_a_healed_keras_model(name):
     import keras
@@ -86,8 +97,60 @@ def test_a_healed_keras_model(name):
     if name.endswith(".h5"):
         model.load_weights(FIXTURES / name)
     else:
-        model = keras.saving.load_model(FIXTURES / name)
+        is_pickle = name.endswith(".pickle")
+        model = unpickled(name) if is_pickle else keras.saving.load_model(FIXTURES / name)
         model.jit_compile = False  # A file from JAX asks for it, and in PyTorch it takes a minute.
     assert_goes_on_healed(
         lambda data: model.train_on_batch(*data), model.optimizer.status, model.get_weights
     )
+
+
+AFTER_ONE_OVERFLOW = halfstep.Status(128.0, 2, 1, 0, False, False, None)
+
+
+def test_a_pickled_grad_scaler():
+    from support.torch_runs import GradScaler
+
+    expected = stored.trained(GradScaler(RULE)).scaler
+    assert unpickled("grad_scaler_v2.pickle").state_dict() == expected.state_dict()
+
+
+def test_a_pickled_healed_pytorch_trainer():
+    import torch
+    from support.torch_runs import weights
+
+    trainer = torch.load(FIXTURES / "torch_trainer_v2.pickle", weights_only=False)
+    saved = torch.load(FIXTURES / "torch_trainer_v2.pt", weights_only=True)
+    assert trainer.state_dict() == saved["trainer"]
+    assert_goes_on_healed(trainer.step, trainer.status, lambda: weights(trainer.model))
+
+
+def test_a_pickled_lightning_plugin():
+    plugin = unpickled("lightning_plugin_v2.pickle")
+    assert plugin.status() == AFTER_ONE_OVERFLOW
+    assert plugin.state_dict()["growth_interval"] == RULE.growth_interval
+
+
+def test_a_pickled_repaired_module_in_half_precision():
+    import torch
+
+    model = torch.load(FIXTURES / "repaired_module_v2.pickle", weights_only=False)
+    assert model[0].weight.dtype == torch.float16
+    with torch.no_grad():
+        outputs = model(torch.tensor(stored.X).half())
+    np.testing.assert_allclose(outputs, stored.X * np.prod(stored.GAINS), rtol=3e-3)
+
+
+def test_pickled_values():
+    *settings, status, report = unpickled("values_v2.pickle")
+    assert settings == [halfstep.Adaptive(8), RULE, halfstep.Fixed(2), halfstep.SAM(0.1)]
+    assert status == AFTER_ONE_OVERFLOW
+    status.check()
+    assert report.to_json() == halfstep.Report.from_json(report.to_json()).to_json()
+    assert report.culprits == ["1"]
+
+
+def test_a_pickled_optax_state():
+    trainer = stored.jax_trainer()
+    trainer.opt_state = unpickled("opt_state_v2.pickle")
+    assert trainer.status() == AFTER_ONE_OVERFLOW

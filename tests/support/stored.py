@@ -172,7 +172,51 @@ def write_version_2(folder):
     model.save_weights(folder / "healed_v2.weights.h5")
 
 
+def write_version_2_pickles(folder):
+    import jax
+    import torch
+
+    from support.torch_runs import GradScaler
+
+    run = trained(GradScaler(RULE))
+    (folder / "grad_scaler_v2.pickle").write_bytes(pickle.dumps(run.scaler))
+    healed = trained(torch_trainer(heal=True), TO_HEAL)
+    torch.save(healed, folder / "torch_trainer_v2.pickle")
+
+    plugin = halfstep.lightning.Precision(rule=RULE, retries=2, heal=True)
+    plugin.connect(_fitting_module(), [], [])
+    plugin.load_state_dict(run.scaler.state_dict())
+    plugin.teardown()
+    (folder / "lightning_plugin_v2.pickle").write_bytes(pickle.dumps(plugin))
+
+    model, report = diagnosed_module()
+    torch.save(halfstep.repair(model, report).half(), folder / "repaired_module_v2.pickle")
+    values = halfstep.Adaptive(8), RULE, halfstep.Fixed(2), halfstep.SAM(0.1), run.status(), report
+    (folder / "values_v2.pickle").write_bytes(pickle.dumps(values))
+
+    opt_state = jax.device_get(trained(jax_trainer()).opt_state)
+    (folder / "opt_state_v2.pickle").write_bytes(pickle.dumps(opt_state))
+
+    model = keras_model(heal=True)
+    for data in TO_HEAL:
+        model.train_on_batch(*data)
+    (folder / "healed_v2.pickle").write_bytes(pickle.dumps(model))
+
+
+def _fitting_module():
+    import lightning
+
+    module = lightning.LightningModule()
+    module.trainer = lightning.Trainer(barebones=True)
+    return module
+
+
+WRITERS = {
+    "1": [write_torch, write_jax, write_keras],
+    "2": [write_version_2, write_version_2_pickles],
+}
+
 if __name__ == "__main__":
     version, folder = sys.argv[1:]
-    for write in {"1": [write_torch, write_jax, write_keras], "2": [write_version_2]}[version]:
+    for write in WRITERS[version]:
         write(Path(folder).absolute())
