@@ -17,8 +17,8 @@ from rich.console import Console
 
 import halfstep
 from halfstep import _archives
-from halfstep.diagnosis.runs import is_out_of_memory
-from halfstep.diagnosis.summary import printable
+from halfstep._errors import is_out_of_memory
+from halfstep._text import printable
 
 if TYPE_CHECKING:
     import keras

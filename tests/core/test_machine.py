@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from halfstep import SAM, Adaptive, Backoff, Fixed, StallError
 from halfstep.core import machine
 from halfstep.core.state import HOST, Observation
-from halfstep.core.status import Watch
+from halfstep.core.status import StallMonitor
 
 
 @st.composite
@@ -54,7 +54,7 @@ def test_skips_and_stalls_follow_their_definitions(rule, run):
         hopeless = (
             hopeless + 1 if bad and (not loss_finite or before.scale == rule.min_scale) else 0
         )
-        status = Watch().status(state)
+        status = StallMonitor().status(state)
         assert (status.skipped_steps, status.applied_steps) == (skipped, count - skipped)
         assert status.last_step_skipped == bad
         assert status.stalled == (hopeless >= (rule.stall_after or math.inf))
@@ -64,9 +64,9 @@ def test_skips_and_stalls_follow_their_definitions(rule, run):
 
 @given(rules(), runs)
 def test_polling_raises_on_the_very_step_of_a_stall(rule, run):
-    watch = Watch()
+    watch = StallMonitor()
     for _, _, state in states(rule, run):
-        if Watch().status(state).stalled:
+        if StallMonitor().status(state).stalled:
             with pytest.raises(StallError):
                 watch.after(1, rule, lambda state=state: state)
         else:
@@ -74,7 +74,7 @@ def test_polling_raises_on_the_very_step_of_a_stall(rule, run):
 
 
 def test_clean_steps_are_seldom_polled():
-    watch, reads = Watch(), []
+    watch, reads = StallMonitor(), []
     for _, _, state in states(Adaptive(), [Observation(1.0)] * 100):
         watch.after(1, Adaptive(), lambda state=state: reads.append(state) or state)
     assert len(reads) == 4
@@ -101,7 +101,7 @@ def test_hysteresis_forgives_overflows_until_the_scale_grows():
 def test_a_min_scale_that_float32_rounds_up_still_stalls():
     rule = Backoff(1, min_scale=0.1, stall_after=2)
     *_, (_, _, state) = states(rule, [Observation(math.inf)] * 6)
-    assert Watch().status(state).stalled
+    assert StallMonitor().status(state).stalled
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_missing_framework_names_its_extra(missing, extra):
 
 def warned_at(bad_steps, steps):
     """The steps on which a watch that is shown every state warns of skips."""
-    watch, found = Watch(), []
+    watch, found = StallMonitor(), []
     run = (Observation(1.0, i not in bad_steps) for i in range(steps))
     for i, (*_, state) in enumerate(states(Fixed(1), run)):
         with warnings.catch_warnings(record=True, action="always") as caught:

@@ -101,7 +101,7 @@ class GradScaler(Run):
 
 def as_on_a_gpu():
     """Makes halfstep leave scalars in tensors, as it does on any device but the CPU."""
-    return mock.patch("halfstep._arrays.torch.peek", lambda scalar: scalar)
+    return mock.patch("halfstep._arrays.torch.read_if_on_host", lambda scalar: scalar)
 
 
 class FusedGradScaler(GradScaler):

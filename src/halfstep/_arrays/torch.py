@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep import _randomness
 from halfstep._patching import Shared
 from halfstep.core import sam as sam_math
 from halfstep.core.state import Scalar
-from halfstep.step import randomness
 
 if TYPE_CHECKING or dist.is_available():
     from torch.distributed.tensor import DTensor, Replicate
@@ -60,7 +60,7 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor.redistribute(placements=placements)
 
 
-def peek(scalar: Tensor) -> Scalar:
+def read_if_on_host(scalar: Tensor) -> Scalar:
     """A Python float if the value is in the host's memory, where reading it is no wait."""
     return float(scalar.numpy()) if scalar.is_cpu else scalar
 
@@ -298,7 +298,7 @@ def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
 
 def bookmark_randomness(devices: Iterable[torch.device]) -> Callable[[], None]:
     """Return a function that rewinds those generators, NumPy's and Python's to now."""
-    states, rewind_others = random_states(devices), randomness.bookmark()
+    states, rewind_others = random_states(devices), _randomness.bookmark()
 
     def rewind() -> None:
         rewind_others()

@@ -1,10 +1,13 @@
 """Validation of settings, so that every front end words its refusals alike."""
 
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import TypeVar
 
 F = TypeVar("F")
+
+_NAMES_SHOWN = 3
 
 
 def number(name: str, value: object, above: float, below: float) -> float:
@@ -36,9 +39,28 @@ def function(name: str, value: F) -> F:
 def no_float16_weights(names: Sequence[str], fix: str) -> None:
     """Refuse to train the named weights, if there are any."""
     if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         raise ValueError(
-            f"These trainable weights are float16: {', '.join(map(repr, names[:3]))}{more}. Small "
+            f"These trainable weights are float16: {_first_few(names)}. Small "
             "updates to them round away, and Adam's epsilon rounds to zero, which gives NaN. "
             f"Keep the weights in float32 and compute in float16: {fix}."
         )
+
+
+def warn_of_bfloat16_weights(names: Sequence[str], fix: str) -> None:
+    """Warn of the named trainable weights, if there are any. Some optimizers do cope with them."""
+    if names:
+        warnings.warn(
+            f"These trainable weights are bfloat16: {_first_few(names)}. An update of less than "
+            "1/256 of a weight rounds away, so at the usual learning rates most of them never "
+            "move, unless the optimizer keeps float32 copies or rounds at random. To get "
+            f"float32's result, keep the trainable weights in float32: {fix}.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _first_few(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+    if len(names) > _NAMES_SHOWN:
+        return f"{shown} and {len(names) - _NAMES_SHOWN} more"
+    return shown

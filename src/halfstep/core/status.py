@@ -62,8 +62,8 @@ class Status:
 
     def check(self) -> None:
         """Raise `StallError` if the run is stalled. Warn if it drops batches, or learns nothing."""
-        watch, *recent = self._evidence or (Watch(), 0, 0)
-        watch.speak(self, *recent)
+        watch, *recent = self._evidence or (StallMonitor(), 0, 0)
+        watch.warn_or_raise(self, *recent)
 
     def __getstate__(self) -> dict[str, object]:
         return dataclasses.asdict(self)
@@ -73,7 +73,7 @@ Explain: TypeAlias = Callable[[Status], str]
 """Says what a front end knows about a stall. It is called on every rank, on the same step."""
 
 
-class Watch:
+class StallMonitor:
     """Speaks up about one scaler, each thing once.
 
     It reads the state only on the steps at which a stall could first have come about. That
@@ -124,7 +124,7 @@ class Watch:
         if rule.stall_after is not None:
             self._due = min(self._due, rule.stall_after - int(state.hopeless))
 
-    def speak(self, status: Status, overflows: int, bad_losses: int) -> None:
+    def warn_or_raise(self, status: Status, overflows: int, bad_losses: int) -> None:
         if status.stalled:
             raise self.stall(status, steps_so_far(status))
         if status.zero_steps >= alarms.LONG_RUN_OF_ZEROS and not self._warned:
@@ -144,6 +144,9 @@ class Watch:
             f"Training has stalled: {status.cause}, step after step. {why} {details} "
             + alarms.find_it(self.advice)
         )
+
+
+Watch = StallMonitor  # Released pickles name it so.
 
 
 def steps_so_far(status: Status) -> str:

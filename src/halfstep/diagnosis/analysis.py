@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+from halfstep._errors import is_out_of_memory
 from halfstep.diagnosis import backward, screening
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.batches import Batches
@@ -12,7 +13,7 @@ from halfstep.diagnosis.findings import RISKS, Findings
 from halfstep.diagnosis.forward import Forward
 from halfstep.diagnosis.report import Report
 from halfstep.diagnosis.result import LayerRange
-from halfstep.diagnosis.runs import Case, Progress, Runs, is_out_of_memory
+from halfstep.diagnosis.runs import Case, Progress, Runs
 from halfstep.diagnosis.search import Search, Trial
 from halfstep.diagnosis.trace import LOSS, Batch, Event, Probe, Trace
 

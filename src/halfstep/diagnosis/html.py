@@ -4,10 +4,11 @@ import math
 
 import jinja2
 
+from halfstep._text import printable
 from halfstep.diagnosis.findings import TITLES
 from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.diagnosis.result import Result
-from halfstep.diagnosis.summary import figures, printable
+from halfstep.diagnosis.summary import figures
 
 _LEFT, _RIGHT = -32, 28  # The chart's ends, as powers of two.
 

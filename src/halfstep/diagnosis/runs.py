@@ -4,19 +4,14 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from halfstep import _randomness
+from halfstep._errors import is_out_of_memory
 from halfstep.diagnosis import lines
 from halfstep.diagnosis.forward import Forward
 from halfstep.diagnosis.trace import Batch, Probe, Trace
-from halfstep.step import randomness
 
 Progress = Callable[[str, float | None], None]
 """Takes a description of the pass that is running, and how much of it is done, if known."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = f"{type(error).__name__} {error}".lower().replace("_", "").replace(" ", "")
-    signs = ("memoryerror", "outofmemory", "resourceexhausted", "can'tallocatememory")
-    return any(sign in text for sign in signs)
 
 
 class Case(NamedTuple):
@@ -52,7 +47,7 @@ class Runs:
 
     def bookmark(self) -> Callable[[], None]:
         """Return a function that rewinds every generator within reach to where it is now."""
-        framework, others = self.probe.bookmark_randomness(), randomness.bookmark(self._generators)
+        framework, others = self.probe.bookmark_randomness(), _randomness.bookmark(self._generators)
 
         def rewind() -> None:
             framework()

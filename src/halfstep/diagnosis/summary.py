@@ -6,11 +6,6 @@ from collections.abc import Iterator
 from halfstep.diagnosis.result import Result
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that a layer's name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def figures(report: Result) -> Iterator[tuple[str, str]]:
     repaired = ", repaired" if report.float32_layers else ""
     losses = {

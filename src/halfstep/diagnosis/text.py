@@ -6,9 +6,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from halfstep._text import printable
 from halfstep.diagnosis.findings import RISKS, TITLES
 from halfstep.diagnosis.result import Result
-from halfstep.diagnosis.summary import figures, printable
+from halfstep.diagnosis.summary import figures
 
 _MOST_ROWS = 20
 

@@ -8,7 +8,7 @@ import optax
 
 from halfstep.core import alarms
 from halfstep.core.state import State
-from halfstep.core.status import Watch
+from halfstep.core.status import StallMonitor
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,7 +21,9 @@ class Usage:
     """
 
     scaled: bool
-    watch: Watch = dataclasses.field(default_factory=lambda: Watch(alarms.OPTAX))  # For `check`.
+    watch: StallMonitor = dataclasses.field(
+        default_factory=lambda: StallMonitor(alarms.OPTAX)
+    )  # For `check`.
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Usage):

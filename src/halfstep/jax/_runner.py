@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from halfstep import _interrupts
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
 from halfstep.core import alarms, formats, machine
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
-from halfstep.core.status import Status, Watch, explain_with_weights
+from halfstep.core.status import StallMonitor, Status, explain_with_weights
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax import _engine
@@ -25,7 +26,7 @@ from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._patient import JaxPatient
-from halfstep.step import healing, interrupts
+from halfstep.step import healing
 from halfstep.step.engine import Batch, Logs
 from halfstep.step.healing import Healer
 from halfstep.step.patient import examining_stalls
@@ -36,7 +37,7 @@ _ROOM_FOR_PLANS = 2**15  # Bytes. Orbax restores into arrays of the size that th
 class Runner(abc.ABC):
     def __init__(self, rule: Rule, options: StepOptions, shard_slots: bool) -> None:
         self._rule, self._options = rule, options
-        self._shard_slots, self._watch = shard_slots, Watch(alarms.JAX)
+        self._shard_slots, self._watch = shard_slots, StallMonitor(alarms.JAX)
         self._healer, self._compilations = Healer(self._watch), 0
 
     @property
@@ -81,7 +82,7 @@ class Runner(abc.ABC):
 
     def _attempt(self, batch: Batch, float32: bool = False, pieces: int = 1) -> Logs:
         executable = self._executable(batch, float32, pieces)
-        with interrupts.deferred():  # The old arrays are gone before the new ones are in place.
+        with _interrupts.deferred():  # The old arrays are gone before the new ones are in place.
             self._carry, logs = executable(self._carry, batch)
         return logs
 
@@ -116,7 +117,7 @@ class Runner(abc.ABC):
             self._settle(self._model, layout, self._carry, slots)
         batch = self._layout.put_batch(batch)
         if self._options.heal:
-            with interrupts.deferred():
+            with _interrupts.deferred():
                 logs = self._healer.step(self._patient(batch), self._rule, self._options.retries)
             logs = {
                 name: x if isinstance(x, jax.Array | dict) else np.asarray(x)

@@ -17,10 +17,10 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.random.seed_generator import global_seed_generator
 
+from halfstep import _interrupts
 from halfstep._patching import Patch, wrap_method
 from halfstep.core.formats import Stored
 from halfstep.core.state import Tensor
-from halfstep.step import interrupts
 from halfstep.step.engine import Batch
 
 Method: TypeAlias = Callable[..., Any]
@@ -239,7 +239,7 @@ def keep_jax_state(model: Model) -> None:
     """
 
     def taking(method: Method, **groups: bool) -> object:
-        with interrupts.deferred():
+        with _interrupts.deferred():
             state = method(**groups)
             model._jax_state = dict(zip(filter(groups.get, _JAX_GROUPS), state, strict=True))
             if groups.get("purge_model_variables"):
@@ -247,7 +247,7 @@ def keep_jax_state(model: Model) -> None:
         return state
 
     def stepping(function: Method, state: object, data: object) -> object:
-        with interrupts.deferred():
+        with _interrupts.deferred():
             result = function(state, data)
             note_jax_state(model, result[1])
         return result
@@ -262,7 +262,7 @@ def keep_jax_state(model: Model) -> None:
         try:
             return method(*args, **kwargs)
         finally:
-            with interrupts.deferred():
+            with _interrupts.deferred():
                 model.jax_state_sync()
 
     vars(model).setdefault("_jax_state", None)

@@ -18,7 +18,7 @@ from halfstep.core.sam import SAM, Stride
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import HOST, Scalar, State, Tensor, select
 from halfstep.keras._backends import control, gradients, replicas, scalars, state
-from halfstep.keras._backends.base import Fit, Pairs, Run
+from halfstep.keras._backends.base import FitAdapter, Pairs, Run
 from halfstep.keras._carried import Carried, Saved
 from halfstep.keras._metrics import SavedMetrics
 from halfstep.keras._scaler import Scaler, scaled_only
@@ -45,7 +45,7 @@ class KerasEngine(Engine):
 
     def __init__(
         self,
-        fit: Fit,
+        fit: FitAdapter,
         scaler: Scaler,
         options: StepOptions,
         others: dict[str, Scaler] | None = None,

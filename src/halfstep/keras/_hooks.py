@@ -16,7 +16,7 @@ from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.keras import _compat, _others
-from halfstep.keras._backends import Fit, replicas, state
+from halfstep.keras._backends import FitAdapter, replicas, state
 from halfstep.keras._compat import Method
 from halfstep.keras._engine import has_own_step
 from halfstep.keras._scaler import Scaler
@@ -78,7 +78,7 @@ def _guard_others(
             f"`retries` and `heal` run the step again, so `{used[0].name}` would step twice on one "
             "batch. With several optimizers, leave them out."
         )
-    if used and Fit.is_stateless and keras.distribution.distribution():
+    if used and FitAdapter.is_stateless and keras.distribution.distribution():
         raise ValueError("Under keras.distribution, `fit` on JAX has room for only one optimizer.")
     if fixed := [each for each in used if each.replace is None]:
         raise ValueError(

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from halfstep._errors import NotFloat16Error
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import Batch, Event, Layer, Probe, Trace, smallest_epsilon
@@ -202,5 +203,5 @@ class ModelProbe(Probe):
 def of_float16_model(model: keras.Model) -> ModelProbe:
     """For healing, which must not turn float16 on in a model that has none."""
     if not _policies.uses_float16(model):
-        raise NotImplementedError("The model does not compute in float16.")
+        raise NotFloat16Error("The model does not compute in float16.")
     return ModelProbe(model, None)

@@ -10,7 +10,7 @@ from halfstep.core import alarms, machine
 from halfstep.core.rules import Fixed, Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import HOST, Observation, Scalar, State
-from halfstep.core.status import Watch
+from halfstep.core.status import StallMonitor
 from halfstep.keras import _compat, _state
 from halfstep.keras._backends import control, gradients, replicas, scalars
 from halfstep.keras._backends import state as model_state
@@ -41,7 +41,7 @@ class Scaler(Updater):
     ) -> None:
         self.rule, self._inner, self.variables = rule, inner, _state.create(add_variable)
         self.state, self.usage = machine.start(rule), Usage()
-        self.watch = Watch(alarms.KERAS_LOOP)
+        self.watch = StallMonitor(alarms.KERAS_LOOP)
         self.healer = Healer(self.watch)
         self.options: StepOptions | None = None  # Set by `prepare`, and saved with the optimizer.
         self.model: keras.Model | None = None

@@ -8,18 +8,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from halfstep import _patching
+from halfstep import _interrupts, _patching
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State, Tensor
 from halfstep.core.status import Status, explain_with_weights
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.keras import _compat, _policies, _precision, _probe
-from halfstep.keras._backends import Fit, replicas, scalars, state
-from halfstep.keras._backends.base import Turn
+from halfstep.keras._backends import FitAdapter, replicas, scalars, state
+from halfstep.keras._backends.base import TrainCall
 from halfstep.keras._engine import KerasEngine
 from halfstep.keras._scaler import Scaler
-from halfstep.step import interrupts
 from halfstep.step.engine import Batch, Logs
 from halfstep.step.patient import Patient, examining_stalls
 from halfstep.step.program import SCALER_LOGS
@@ -37,7 +36,7 @@ class TrainFunction:
         make: _compat.Method,
     ) -> None:
         self.model, self.scaler, self._options, self._make = model, scaler, options, make
-        self._fit, self._optimizers = Fit(model, state), others
+        self._fit, self._optimizers = FitAdapter(model, state), others
         self._others = {name: optimizer.scaler for name, optimizer in others.items()}
         self.functions = {False: self._guarded()}  # By whether it runs in float32.
 
@@ -51,7 +50,7 @@ class TrainFunction:
         function, model.train_function = model.train_function, outer
         return _patching.method_replaced(model, "train_step", step)(function)
 
-    def run(self, turn: Turn, float32: bool = False) -> Logs:
+    def run(self, turn: TrainCall, float32: bool = False) -> Logs:
         if float32 not in self.functions:
             turn.refresh()
             self.functions[float32] = self._guarded()
@@ -69,10 +68,10 @@ class TrainFunction:
             threaded = {*map(id, self.model.non_trainable_variables)}
             variables = (v for optimizer in self._optimizers.values() for v in optimizer.variables)
             self._fit.extra = [v for v in variables if id(v) not in threaded]
-        turn, scaler = self._fit.turn(*arguments), self.scaler
+        turn, scaler = self._fit.begin_call(*arguments), self.scaler
         patient = _KerasPatient(self, turn)
         try:
-            with interrupts.deferred():
+            with _interrupts.deferred():
                 if self._options.heal:
                     logs = scaler.healer.step(patient, scaler.rule, self._options.retries)
                 else:
@@ -88,7 +87,7 @@ class TrainFunction:
             raise
         return turn.result(logs)
 
-    def _poll_other(self, name: str, other: Scaler, turn: Turn) -> None:
+    def _poll_other(self, name: str, other: Scaler, turn: TrainCall) -> None:
         def read() -> State:
             turn.refresh()
             return other.host_state()
@@ -107,7 +106,7 @@ class TrainFunction:
 class _KerasPatient(Patient):
     gather = staticmethod(replicas.gather)
 
-    def __init__(self, function: TrainFunction, turn: Turn) -> None:
+    def __init__(self, function: TrainFunction, turn: TrainCall) -> None:
         self._function, self._turn, self.batch = function, turn, turn.batch
 
     @property

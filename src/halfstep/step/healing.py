@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from halfstep._errors import is_out_of_memory
+from halfstep._text import printable
 from halfstep.core import formats, machine
 from halfstep.core.rules import Adaptive, Rule
 from halfstep.core.state import HOST, State, Tensor
-from halfstep.core.status import Watch
+from halfstep.core.status import StallMonitor
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
-from halfstep.diagnosis.runs import is_out_of_memory
-from halfstep.diagnosis.summary import printable
 from halfstep.step import patient as patients
 from halfstep.step.engine import Logs
 from halfstep.step.patient import MOST_PIECES, Patient, in_pieces
@@ -33,7 +33,7 @@ _LAYERS_TOLD = 4
 class Healer:
     """One run's healing, and all that it remembers."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: StallMonitor) -> None:
         self._watch, self.plan = watch, Plan()
         self._unplanned = 0  # Steps that were applied in float32 since the last repair.
         self._pieces = 1  # Of each micro-batch, for the repaired model to fit in memory.
@@ -161,7 +161,7 @@ class Healer:
         self, stored: formats.Stored | None, repair: Callable[[Plan], object]
     ) -> None:
         """Repairs that were made after the checkpoint stay. With none, the counts start over."""
-        content = formats.HEALING.read(stored or Healer(Watch()).state_dict())
+        content = formats.HEALING.read(stored or Healer(StallMonitor()).state_dict())
         plan = Plan.from_dict(content["plan"]) | self.plan
         if {*plan.layers} != {*self.plan.layers}:
             repair(plan)

@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from halfstep._errors import is_out_of_memory
+from halfstep._text import printable
 from halfstep.core.state import State
 from halfstep.core.status import StallError
 from halfstep.diagnosis import screening
@@ -12,8 +14,7 @@ from halfstep.diagnosis.analysis import Analysis
 from halfstep.diagnosis.batches import Batches
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
-from halfstep.diagnosis.runs import Runs, is_out_of_memory
-from halfstep.diagnosis.summary import printable
+from halfstep.diagnosis.runs import Runs
 from halfstep.diagnosis.trace import Batch, Probe
 from halfstep.step.engine import Logs
 

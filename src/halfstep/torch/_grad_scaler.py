@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep import _interrupts
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import DTensor, Group
 from halfstep.core import formats, machine, settings
@@ -16,7 +17,7 @@ from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.sam import SAM
 from halfstep.core.state import Observation, Scalar
 from halfstep.core.status import Status
-from halfstep.step import interrupts, program
+from halfstep.step import program
 from halfstep.step.engine import Logs
 from halfstep.torch import _scaler
 from halfstep.torch._carried import Carried
@@ -200,7 +201,7 @@ class GradScaler(torch.amp.GradScaler):
             new_scale, calm = self._checked(new_scale), self._get_growth_tracker()
         self._progress, self._loss_check = {}, None
         if totals:
-            totals = [arrays.peek(t) if isinstance(t, Tensor) else t for t in totals]
+            totals = [arrays.read_if_on_host(t) if isinstance(t, Tensor) else t for t in totals]
             total, is_classic = sum(totals[1:], totals[0]), isinstance(self.rule, Backoff)
             advance = machine.advance_as_stock if is_classic else machine.advance
             if isinstance(total, Tensor) and not scaler.is_graphed:
@@ -257,7 +258,7 @@ class GradScaler(torch.amp.GradScaler):
             return {"loss": loss.detach()}
 
         engine = TorchEngine(model, optimizer, backward, self._scaler, repeats_passes=True)
-        with interrupts.deferred():
+        with _interrupts.deferred():
             result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
         if self._enabled:
             progress = self._progress_of(optimizer)

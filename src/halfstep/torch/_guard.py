@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep import _interrupts
 from halfstep._arrays import torch as arrays
 from halfstep.core import formats, machine, settings
 from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
 from halfstep.core.state import Observation, Scalar
-from halfstep.step import interrupts, program
+from halfstep.step import program
 from halfstep.step.engine import Batch, Logs, Pass
 from halfstep.step.healing import HEALED
 from halfstep.torch import _compat, _scaler
@@ -186,7 +187,7 @@ class Guard(GradScaler):
 
         batch = step.batches[0] if len(step.batches) == 1 else step.batches
         patient = TorchPatient(model, optimizer, scaler, loss_fn, batch, step.batches.copy, run)
-        with interrupts.deferred():
+        with _interrupts.deferred():
             loss = patient.step(self.options)["loss"]
             resume()
         self._loss_check = None

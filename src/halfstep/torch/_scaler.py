@@ -14,7 +14,7 @@ from halfstep._arrays.torch import Group
 from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import FLOAT_FIELDS, HOST, Namespace, Observation, Scalar, State
-from halfstep.core.status import Explain, Status, Watch
+from halfstep.core.status import Explain, StallMonitor, Status
 from halfstep.step.engine import Pass, Updater
 from halfstep.step.healing import Healer
 from halfstep.torch import _precision
@@ -60,7 +60,7 @@ def _skips_on_device(optimizer: Optimizer) -> bool:
 
 def verdict_for(optimizer: Optimizer, total: Tensor, must_know: bool = False) -> Scalar:
     """The sum over ranks: left on the device if the optimizer can do without the host's knowing."""
-    total = arrays.peek(total)
+    total = arrays.read_if_on_host(total)
     if isinstance(total, Tensor) and (must_know or not _skips_on_device(optimizer)):
         return total.item()
     return total
@@ -82,7 +82,7 @@ class Scaler:
         self.rule, self.group = rule, group
         self.state = machine.start(rule)
         self.scale: Tensor | None = None
-        self._watch = Watch()
+        self._watch = StallMonitor()
         self._joins.look_for_models(group)
 
     @functools.cached_property

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from halfstep import _interrupts
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import Group
 from halfstep.core import checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
 from halfstep.core.status import Status
-from halfstep.step import interrupts, program
+from halfstep.step import program
 from halfstep.step.engine import Batch, Logs
 from halfstep.torch import _batches, _compat, _scaler
 from halfstep.torch._engine import Part, TorchEngine, backward_zeros, loss_and_logs
@@ -117,7 +118,7 @@ class Trainer:
 
         loss_fn = self._loss_fn if self._dtype == torch.float16 else None
         patient = TorchPatient(self.model, optimizer, scaler, loss_fn, batch, parts, run, True)
-        with interrupts.deferred():
+        with _interrupts.deferred():
             logs = patient.step(options)
             if self.scheduler is not None and machine.was_applied(scaler.state):
                 self.scheduler.step()

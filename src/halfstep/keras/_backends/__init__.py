@@ -20,4 +20,4 @@ gradients: base.Gradients = _chosen.Gradients()
 state: base.ModelState = _chosen.ModelState()
 replicas: base.Replicas = _chosen.Replicas()
 autodiff: base.Autodiff = _chosen.Autodiff()
-Fit: type[base.Fit] = _chosen.Fit
+FitAdapter: type[base.FitAdapter] = _chosen.FitAdapter

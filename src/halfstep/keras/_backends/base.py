@@ -196,7 +196,7 @@ class Autodiff(abc.ABC):
         """The tensor, reporting its value now and its gradient later, unless they are symbolic."""
 
 
-class Fit:
+class FitAdapter:
     """How a guard runs inside one model's `fit`."""
 
     is_stateless = False
@@ -221,15 +221,15 @@ class Fit:
         """A `train_step` that lets `guard` run the original."""
         return lambda data: guard(lambda: train_step(data))
 
-    def turn(self, *arguments: Any) -> "Turn":
+    def begin_call(self, *arguments: Any) -> "TrainCall":
         """One call of `train_function`, which was given those arguments."""
-        return Turn(self, arguments[-1])
+        return TrainCall(self, arguments[-1])
 
 
-class Turn:
+class TrainCall:
     """One call of `train_function`. It holds the batch if there is just one, to run it again."""
 
-    def __init__(self, fit: Fit, data: Any) -> None:
+    def __init__(self, fit: FitAdapter, data: Any) -> None:
         self.fit, self.data = fit, data
         self.batch = self.take() if fit.model.steps_per_execution == 1 else None
 

@@ -100,7 +100,7 @@ class Autodiff(base.Autodiff):
     tap = staticmethod(arrays.tap)
 
 
-class Fit(base.Fit):
+class FitAdapter(base.FitAdapter):
     is_stateless = True
 
     def groups(self) -> tuple[list[Variable], ...]:
@@ -143,16 +143,16 @@ class Fit(base.Fit):
 
         return guarded
 
-    def turn(self, *arguments: PyTree) -> base.Turn:
-        return _Turn(self, *arguments)
+    def begin_call(self, *arguments: PyTree) -> base.TrainCall:
+        return _TrainCall(self, *arguments)
 
 
-class _Turn(base.Turn):
+class _TrainCall(base.TrainCall):
     """The state is in flight, and in the variables only once it is asked for."""
 
-    fit: Fit
+    fit: FitAdapter
 
-    def __init__(self, fit: Fit, state: PyTree, data: PyTree) -> None:
+    def __init__(self, fit: FitAdapter, state: PyTree, data: PyTree) -> None:
         super().__init__(fit, data)
         self._state = state
 

@@ -215,7 +215,7 @@ class _Backup:
             self.in_use = tf.Variable(False)
 
 
-class Fit(base.Fit):
+class FitAdapter(base.FitAdapter):
     _backup: _Backup | None = None
 
     def loop(self, attempt: Attempt) -> Logs:
@@ -259,8 +259,8 @@ class Fit(base.Fit):
 
         return Control().opaque(build_first)
 
-    def turn(self, *arguments: object) -> base.Turn:
-        return _Turn(self, *arguments)
+    def begin_call(self, *arguments: object) -> base.TrainCall:
+        return _TrainCall(self, *arguments)
 
     def give_back_weights(self) -> None:
         if (backup := self._backup) and backup.in_use:
@@ -268,8 +268,8 @@ class Fit(base.Fit):
             backup.in_use.assign(False)
 
 
-class _Turn(base.Turn):
-    fit: Fit
+class _TrainCall(base.TrainCall):
+    fit: FitAdapter
 
     def take(self) -> Batch:
         if isinstance(self.data, tf.distribute.DistributedIterator):

@@ -157,17 +157,17 @@ class Autodiff(base.Autodiff):
         return tensor
 
 
-class Fit(base.Fit):
+class FitAdapter(base.FitAdapter):
     def wrap_train_step(self, train_step: Callable[..., Logs], guard: Guard) -> Function:
         # Dynamo is kept out of the guard, so the step inside it has to be compiled here.
         step = torch.compile(train_step) if _compat.uses_torch_compile(self.model) else train_step
         return Control().opaque(super().wrap_train_step(step, guard))
 
-    def turn(self, *arguments: object) -> base.Turn:
-        return _Turn(self, *arguments)
+    def begin_call(self, *arguments: object) -> base.TrainCall:
+        return _TrainCall(self, *arguments)
 
 
-class _Turn(base.Turn):
+class _TrainCall(base.TrainCall):
     def take(self) -> Batch:
         return self.data[0]
 
