@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from support import flax_models
 
 import halfstep
-from benchmarks import flax_models
 
 WIDTH, SCALE, ROUNDS = 128, 1024.0, 31
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
+from support.replay import TRACES
 from torch import nn
 from torch.nn import functional as F
-
-from benchmarks.replay import TRACES
 
 STEPS = 5000
 Problem = tuple[nn.Module, Callable[[int], torch.Tensor]]

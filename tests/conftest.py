@@ -44,8 +44,7 @@ def pytest_runtest_logfinish():
 def on_torch_device():
     """New tensors and modules are made on the accelerator, if there is one."""
     import torch
-
-    from benchmarks.torch_device import DEVICE
+    from support.torch_device import DEVICE
 
     with contextlib.nullcontext() if DEVICE == "cpu" else torch.device(DEVICE):
         yield

@@ -27,7 +27,7 @@ ENVIRONMENT = os.environ | {
 
 # Each prints the name of the accelerator, or "cpu".
 PROBES = {
-    "torch": "from benchmarks.torch_device import device_name; print(device_name())",
+    "torch": "from support.torch_device import device_name; print(device_name())",
     "jax": "import jax; print(jax.devices()[0].device_kind)",
     "tensorflow": "import tensorflow as tf; gpus = tf.config.list_physical_devices('GPU'); "
     "print(tf.config.experimental.get_device_details(gpus[0])['device_name'] if gpus else 'cpu')",

@@ -35,8 +35,7 @@ def _update(optimizer: Any, size: Size) -> Case:
         graph = tf.function(lambda grads: optimizer.apply(grads, variables))
         return Case(lambda: graph(grads), wait=tf.test.experimental.sync_devices)
     import torch
-
-    from benchmarks.torch_device import wait
+    from support.torch_device import wait
 
     own = [g.clone() for g in grads]
     for variable, grad in zip(variables, own, strict=True):

@@ -4,11 +4,11 @@ import copy
 from typing import Any
 
 import torch
+from support.torch_device import DEVICE, device_name, wait
 from torch import nn
 
 import halfstep
 from benchmarks.speed.harness import SCALE, Case, Size, Transformer
-from benchmarks.torch_device import DEVICE, device_name, wait
 
 __all__ = ["device_name", "step", "update"]
 

@@ -1,1 +1,1 @@
-"""Models that are healthy or broken in float16, to measure `diagnose` and `repair` by."""
+"""Measures `diagnose` and `repair` on the zoo of the tests, and on pretrained models."""

@@ -7,9 +7,14 @@ import os
 import time
 from collections.abc import Iterator
 
-from benchmarks.zoo.truth import BROKEN, REPAIRED, SEEN, Entry
+from support.zoo.truth import BROKEN, REPAIRED, SEEN, Entry
 
-GROUPS = ("on_torch", "on_keras", "on_jax", "pretrained")
+GROUPS = {
+    "on_torch": "support.zoo.on_torch",
+    "on_keras": "support.zoo.on_keras",
+    "on_jax": "support.zoo.on_jax",
+    "pretrained": "benchmarks.zoo.pretrained",
+}
 
 
 def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
@@ -59,7 +64,7 @@ def main() -> None:
     )
     print("|---" * 7 + "|")
     for group in args.groups:
-        for entry in importlib.import_module(f"benchmarks.zoo.{group}").ENTRIES:
+        for entry in importlib.import_module(GROUPS[group]).ENTRIES:
             if args.only in entry.name:
                 print(f"| {' | '.join(judge(entry, totals))} |", flush=True)
     print("\n" + "; ".join(f"{name}: {int(count)}" for name, count in totals.items()))

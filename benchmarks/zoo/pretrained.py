@@ -6,9 +6,8 @@ from collections.abc import Callable
 import torch
 import transformers
 from sklearn.datasets import load_sample_images
+from support.zoo.on_torch import TorchEntry, with_lora
 from torch import Tensor, nn
-
-from benchmarks.zoo.on_torch import TorchEntry, with_lora
 
 SENTENCES = [
     "The river rose overnight, and the lower fields were lost.",

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import regimes
+from support.replay import RULES, Trace, load, replay
 
-from benchmarks import regimes
-from benchmarks.replay import RULES, Trace, load, replay
 from halfstep import Adaptive
 from halfstep.core import adaptive, machine
 from halfstep.core.state import HOST, Observation

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).parents[2] / "src"
+TESTS = Path(__file__).parents[1]
+SOURCE = TESTS.parent / "src"
 TREES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()
@@ -57,3 +58,12 @@ def test_other_objects_private_parts_are_touched_only_where_that_is_the_job():
 def test_few_parameters_are_annotated_any():
     types = [a.annotation for tree in TREES.values() for a in nodes(tree, ast.arg) if a.annotation]
     assert sum(ast.unparse(t) == "Any" for t in types) < 0.15 * len(types)
+
+
+def test_no_test_imports_a_benchmark():
+    importers = []
+    for path in TESTS.rglob("*.py"):
+        for node in nodes(ast.parse(path.read_text()), ast.Import, ast.ImportFrom):
+            if ast.unparse(node).split()[1].partition(".")[0] == "benchmarks":
+                importers.append(path.name)
+    assert importers == []

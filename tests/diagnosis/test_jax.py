@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from support.zoo import on_jax as zoo
+from support.zoo.truth import BROKEN, REPAIRED
 
-from benchmarks.zoo import on_jax as zoo
-from benchmarks.zoo.truth import BROKEN, REPAIRED
 from halfstep import diagnose, repair
 from halfstep.jax import Trainer
 

@@ -6,10 +6,10 @@ import pytest
 from keras import layers, ops
 from support.keras_runs import values
 from support.problem import assert_same_bits
+from support.zoo import on_keras as zoo
+from support.zoo.truth import BROKEN, REPAIRED
 
 import halfstep.keras
-from benchmarks.zoo import on_keras as zoo
-from benchmarks.zoo.truth import BROKEN, REPAIRED
 from halfstep import diagnose, repair
 
 pytestmark = pytest.mark.keras

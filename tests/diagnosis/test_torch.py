@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from support.problem import assert_same_bits
+from support.torch_device import DEVICE
 from torch import nn
 
-from benchmarks.torch_device import DEVICE
 from halfstep import diagnose, repair
 
 pytestmark = pytest.mark.usefixtures("on_torch_device")

@@ -5,10 +5,10 @@ import io
 
 import pytest
 import torch
+from support.torch_device import DEVICE
+from support.zoo import on_torch as zoo
 from torch import nn
 
-from benchmarks.torch_device import DEVICE
-from benchmarks.zoo import on_torch as zoo
 from halfstep import diagnose, repair
 
 pytestmark = pytest.mark.usefixtures("on_torch_device")

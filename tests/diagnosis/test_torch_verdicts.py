@@ -6,13 +6,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from support.torch_device import DEVICE
+from support.zoo import on_torch as zoo
+from support.zoo.truth import BROKEN, REPAIRED, SEEN
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.torch_device import DEVICE
-from benchmarks.zoo import on_torch as zoo
-from benchmarks.zoo.truth import BROKEN, REPAIRED, SEEN
 from halfstep import diagnose, repair
 from halfstep.torch import GradScaler
 

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
+from support import flax_models
 
-from benchmarks import flax_models
 from halfstep import Fixed
 from halfstep.jax import Trainer, _operations, autocast, loss_scaled, value_and_grad
 

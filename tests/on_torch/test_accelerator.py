@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
+from support.torch_device import DEVICE
 from torch import nn
 
 import halfstep
-from benchmarks.torch_device import DEVICE
 from halfstep.torch import GradScaler, Trainer
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")

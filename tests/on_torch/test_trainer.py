@@ -4,13 +4,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support import problem
+from support import lost_runs, problem
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
 from support.torch_runs import everything, loss_fn, make_model, weights
 from support.versions import needs
 from torch import nn
 
-from benchmarks import healing
 from halfstep import SAM, Backoff, Fixed
 from halfstep.torch import Trainer
 
@@ -168,11 +167,11 @@ def test_a_compiled_model_heals_and_bad_data_costs_one_more_pass():
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("name", healing.SCENARIOS)
+@pytest.mark.parametrize("name", lost_runs.SCENARIOS)
 @pytest.mark.costly
 def test_a_run_that_stock_float16_loses_ends_like_float32(name):
     full, stock, healed = (
-        healing.train(healing.SCENARIOS[name], way, 0) for way in ("float32", "stock", "healed")
+        lost_runs.train(lost_runs.SCENARIOS[name], way, 0) for way in ("float32", "stock", "healed")
     )
     assert (healed.skipped, 1 <= len(healed.repairs) <= 3) == (0, True)
     assert healed.loss < min(full.loss + 0.15, stock.loss - 0.5)  # Seeds differ by up to 0.1.

@@ -8,9 +8,9 @@ import peft
 import pytest
 import torch
 import transformers
+from support.zoo import on_torch as zoo
 
 import halfstep
-from benchmarks.zoo import on_torch as zoo
 from halfstep.transformers import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")

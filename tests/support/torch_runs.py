@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 import halfstep
-from benchmarks.torch_device import DEVICE
 from support import problem
 from support.front_ends import Run
+from support.torch_device import DEVICE
 
 _GENERATORS = [torch] + [torch.get_device_module(DEVICE)] * (DEVICE != "cpu")
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import halfstep
-from benchmarks import flax_models
-from benchmarks.zoo.truth import Entry
+from support import flax_models
+from support.zoo.truth import Entry
 
 
 class Function(NamedTuple):

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from benchmarks.zoo.truth import Entry
+from support.zoo.truth import Entry
 
 
 class Recorder(keras.optimizers.Optimizer):

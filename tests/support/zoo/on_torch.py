@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.zoo.truth import Entry
+from support.zoo.truth import Entry
 
 
 def own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
