@@ -388,3 +388,37 @@ def test_tf32_is_off_in_the_reference_alone():
     assert diagnose(sequential(dense(), Spy()), data()).ok
     assert seen == {("float32", False), ("float16", True)}
     assert tf32_is_on()
+
+
+def test_an_error_that_keras_raises_in_float16_is_a_finding_and_one_inside_halfstep_is_raised():
+    def in_float16(fail):
+        def layer(x):
+            if keras.backend.standardize_dtype(x.dtype) == "float16":
+                fail()
+            return x
+
+        return sequential(dense(), layers.Lambda(layer, output_shape=(8,), name="odd"))
+
+    model = sequential(dense(), dense(name="picky"))
+    model.get_layer("picky").input_spec = keras.InputSpec(dtype="float32")
+    [finding] = diagnose(model, data()).findings
+    assert (finding.kind, finding.layer) == ("raises", "picky")
+    assert keras.config.is_traceback_filtering_enabled()
+
+    with pytest.raises(TypeError, match="large"):
+        diagnose(in_float16(lambda: halfstep.Fixed(scale="large")), data())
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("moving_variance", ["bad_weights"]), ("variant", [])])
+def test_only_a_weight_that_is_trained_or_a_statistic_must_be_finite(name, kinds):
+    class Holder(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            infinite = keras.initializers.Constant(np.inf)
+            self.held = self.add_weight((), infinite, trainable=False, name=name)
+
+        def call(self, x):
+            return x
+
+    report = diagnose(sequential(dense(), Holder()), data())
+    assert [finding.kind for finding in report.findings] == kinds

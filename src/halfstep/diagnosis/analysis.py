@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from halfstep._errors import is_out_of_memory
-from halfstep.diagnosis import backward, screening
+from halfstep.diagnosis import backward, blame, screening
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.batches import Batches
 from halfstep.diagnosis.cures import Cures
@@ -28,7 +28,7 @@ class Analysis:
     ) -> None:
         self._thorough = thorough
         self._probe, self._runs = probe, Runs(probe, progress or (lambda *_: None))
-        self._findings, self._notes = Findings(probe), list[str]()
+        self._findings, self._notes = Findings(probe), list(probe.notes)
         self._modes = [probe.has_loss]  # Whether training.
         if probe.has_loss and thorough and probe.has_modes:
             self._modes.append(False)
@@ -67,7 +67,7 @@ class Analysis:
         self._notes += filter(None, [reading.remark(self._batches)])
         gradients = (r for case in self._cases for r in case.full.weight_gradients.values())
         if self._cases and self._probe.has_loss and not any(r.peak for r in gradients):
-            if any(trainable for _, _, trainable, _ in self._probe.weights()):
+            if any(weight.trainable for weight in self._probe.weights()):
                 self._findings.add(
                     "no_gradient", None, "All gradients are missing or zero in float32."
                 )
@@ -98,6 +98,8 @@ class Analysis:
             case = self._runs.reference(batch, training=False)
             reason = "the loss is not finite" if case.full.result_broken else None
         except Exception as error:  # Some models give no loss in evaluation mode.
+            if not blame.is_models_fault(error):
+                raise
             reason = f"the loss function raises {type(error).__name__}"
         if reason is None:
             yield case
@@ -149,14 +151,10 @@ class Analysis:
         return self._runs.is_repeatable(case)
 
     def _vanishing_epsilons(self, halves: set[str]) -> set[str]:
-        vanishing, harmless = screening.check_epsilons(self._probe, halves)
-        self._findings.extend(vanishing)
-        if harmless:
-            self._notes.append(
-                f"{len(harmless)} layer(s), from {harmless[0]} on, have an epsilon that would be "
-                "zero in float16, but were not harmed by it."
-            )
-        return {finding.layer for finding in vanishing if finding.layer}
+        check = screening.check_epsilons(self._probe, halves)
+        self._findings.extend(check.findings)
+        self._notes.extend(check.notes())
+        return {finding.layer for finding in check.findings if finding.layer}
 
     def _own_up(self, trial: Trial | None) -> None:
         """Say what the verdict does not rest on."""

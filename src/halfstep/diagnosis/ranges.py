@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 FLOAT16_MAX = 65504.0
+ROUNDS_TO_ZERO = 2.0**-25
 
 _SAMPLE = 512
 _EXACT = 2048  # float16 holds every whole number up to here.

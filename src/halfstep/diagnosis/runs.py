@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from halfstep import _randomness
-from halfstep._errors import is_out_of_memory
-from halfstep.diagnosis import lines
+from halfstep.diagnosis import blame, lines
 from halfstep.diagnosis.forward import Forward
 from halfstep.diagnosis.trace import Batch, Probe, Trace
 
@@ -77,7 +76,7 @@ class Runs:
         try:
             self._run(case, trace, plan)
         except Exception as error:
-            if is_out_of_memory(error):
+            if not blame.is_models_fault(error):
                 raise
             trace.raised = lines.raised(error)
         forward = Forward(self.probe.layers, case.full, trace)

@@ -1,18 +1,19 @@
-"""Checks that need no pass through the model: of its inputs, its weights and its epsilons."""
+"""Checks that need no pass through the whole model: of its inputs, weights and epsilons."""
 
-from collections.abc import Collection, Hashable, Iterator
+import dataclasses
+import enum
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from halfstep.diagnosis import lines
+from halfstep.diagnosis import blame, lines
 from halfstep.diagnosis.findings import Finding
-from halfstep.diagnosis.ranges import measure
-from halfstep.diagnosis.trace import Probe
-
-_ROUNDS_TO_ZERO = 2.0**-25
+from halfstep.diagnosis.ranges import ROUNDS_TO_ZERO, measure
+from halfstep.diagnosis.trace import Layer, Probe, Weight
 
 
 def check_inputs(arrays: list[np.ndarray]) -> Iterator[Finding]:
+    """Find the arrays of a batch that hold NaN, or an infinity that is not a mask."""
     for index, array in enumerate(arrays):
         if measure(array).broken:
             count = np.count_nonzero(~np.isfinite(array))
@@ -22,47 +23,108 @@ def check_inputs(arrays: list[np.ndarray]) -> Iterator[Finding]:
             yield Finding("bad_input", None, detail)
 
 
-def check_weights(weights: Iterator[tuple[str, str, bool, np.ndarray]]) -> Iterator[Finding]:
-    for path, name, trainable, array in weights:
+def check_weights(weights: Iterable[Weight]) -> Iterator[Finding]:
+    """Find the weights that are not finite, and the trainable ones that are stored in float16."""
+    for weight in weights:
         # Other buffers may hold inf on purpose: a mask, or the least value seen so far.
-        must_be_finite = trainable or "mean" in name or "var" in name
-        ends = [array.min(initial=0), array.max(initial=0)]
+        must_be_finite = weight.trainable or weight.is_statistic
+        ends = [weight.values.min(initial=0), weight.values.max(initial=0)]
         if np.isnan(ends).any() or (must_be_finite and np.isinf(ends).any()):
-            yield Finding("bad_weights", path, f"{name!r} holds NaN or inf.")
-        elif trainable and array.dtype == np.float16:
-            yield Finding("float16_weights", path, f"{name!r} is stored in float16.")
+            yield Finding("bad_weights", weight.path, f"{weight.name!r} holds NaN or inf.")
+        elif weight.trainable and weight.values.dtype == np.float16:
+            yield Finding("float16_weights", weight.path, f"{weight.name!r} is stored in float16.")
 
 
-def check_epsilons(probe: Probe, halves: Collection[str]) -> tuple[list[Finding], list[str]]:
-    """Try suspect layers on zeros, where an epsilon is all that stands before NaN.
+class _OnZeros(enum.Enum):
+    """How a layer fared on an input of zeros."""
 
-    Returns the findings, and the layers whose epsilon is that small but does no harm.
+    FAILS = enum.auto()  # In float16 only.
+    UNHARMED = enum.auto()
+    RAISES = enum.auto()
+    NOT_RUN = enum.auto()  # It was never called, or not with just one tensor.
+
+
+@dataclasses.dataclass
+class EpsilonCheck:
+    """What `check_epsilons` found.
+
+    Attributes:
+        findings: One for each layer that fails on zeros in float16.
+        harmless: The layers whose epsilon is zero in float16, but which work on zeros.
+        untried: The layers that raised an error on zeros, or have such an epsilon and were not run.
     """
-    found, harmless = [], []
-    verdicts: dict[Hashable, bool] = {}
-    for path, layer in probe.layers.items():
-        tiny = layer.epsilon is not None and layer.epsilon <= _ROUNDS_TO_ZERO
-        if not (layer.is_leaf and path in halves and (tiny or layer.code is not None)):
-            continue
-        key = (layer.kind, layer.epsilon) if tiny else path
-        if key not in verdicts:
-            verdicts[key] = _fails_on_zeros(probe, path, tiny)
-        if verdicts[key]:
-            name = f"Its epsilon, {layer.epsilon:g}," if tiny else "A small constant in it"
-            detail = f"{name} is zero in float16, so it fails on an input of zeros."
-            found.append(
-                Finding("epsilon", path, detail + lines.epsilon_hint(lines.of(layer.code)))
+
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    harmless: list[str] = dataclasses.field(default_factory=list)
+    untried: list[str] = dataclasses.field(default_factory=list)
+
+    def notes(self) -> Iterator[str]:
+        """Sentences about the layers that gave no finding."""
+        if self.harmless:
+            yield (
+                f"{len(self.harmless)} layer(s), from {self.harmless[0]} on, have an epsilon that "
+                "would be zero in float16, but were not harmed by it."
             )
-        elif tiny:
-            harmless.append(path)
-    return found, harmless
+        if self.untried:
+            yield (
+                f"{len(self.untried)} layer(s), from {self.untried[0]} on, could not be run on "
+                "zeros alone, so they were not checked for a constant that is zero in float16."
+            )
 
 
-def _fails_on_zeros(probe: Probe, path: str, tiny: bool) -> bool:
+def check_epsilons(probe: Probe, float16_layers: Collection[str]) -> EpsilonCheck:
+    """Try layers on zeros, where an epsilon is all that stands before NaN.
+
+    Of `float16_layers`, it tries the leaves that have a tiny epsilon, and those that the user
+    wrote, whose constants cannot be seen.
+    """
+    check = EpsilonCheck()
+    known: dict[tuple[str, float | None], _OnZeros] = {}  # For tiny epsilons, by kind and epsilon.
+    for path, layer in probe.layers.items():
+        is_tiny = _has_tiny_epsilon(layer)
+        is_suspect = is_tiny or layer.code is not None
+        if not (is_suspect and layer.is_leaf and path in float16_layers):
+            continue
+
+        outcome = known.get((layer.kind, layer.epsilon)) or _try_on_zeros(probe, layer)
+        if is_tiny and outcome in (_OnZeros.FAILS, _OnZeros.UNHARMED):
+            known[layer.kind, layer.epsilon] = outcome
+
+        if outcome is _OnZeros.FAILS:
+            check.findings.append(_epsilon_finding(layer))
+        elif is_tiny and outcome is _OnZeros.UNHARMED:
+            check.harmless.append(path)
+        elif is_tiny or outcome is _OnZeros.RAISES:
+            check.untried.append(path)
+    return check
+
+
+def _has_tiny_epsilon(layer: Layer) -> bool:
+    return layer.epsilon is not None and layer.epsilon <= ROUNDS_TO_ZERO
+
+
+def _try_on_zeros(probe: Probe, layer: Layer) -> _OnZeros:
     try:
-        half, full = probe.on_zeros(path, half=True), probe.on_zeros(path, half=False)
-    except Exception:  # A layer may refuse zeros, or need arguments that it was not given.
-        return False
-    if half is None or full is None or full.broken:
-        return False
-    return half.broken or half.masked_inf > full.masked_inf or (tiny and half.peak == 0 < full.peak)
+        half = probe.on_zeros(layer.path, half=True)
+        full = probe.on_zeros(layer.path, half=False)
+    except Exception as error:  # A layer may refuse zeros, or need arguments that it was not given.
+        if not blame.is_models_fault(error):
+            raise
+        return _OnZeros.RAISES
+    if half is None or full is None:
+        return _OnZeros.NOT_RUN
+    if full.broken:  # No epsilon guards it in float32 either.
+        return _OnZeros.UNHARMED
+    gains_minus_inf = half.masked_inf and not full.masked_inf
+    vanishes = _has_tiny_epsilon(layer) and half.peak == 0 and full.peak > 0
+    if half.broken or gains_minus_inf or vanishes:
+        return _OnZeros.FAILS
+    return _OnZeros.UNHARMED
+
+
+def _epsilon_finding(layer: Layer) -> Finding:
+    subject = "A small constant in it"
+    if _has_tiny_epsilon(layer):
+        subject = f"Its epsilon, {layer.epsilon:g},"
+    detail = f"{subject} is zero in float16, so it fails on an input of zeros."
+    return Finding("epsilon", layer.path, detail + lines.epsilon_hint(lines.of(layer.code)))

@@ -4,6 +4,7 @@ import abc
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,6 +38,22 @@ def smallest_epsilon(layer: object) -> float | None:
     return min(
         (value for value in settings if isinstance(value, float) and value > 0), default=None
     )
+
+
+class Weight(NamedTuple):
+    """A floating-point weight or buffer, as a probe hands it over for screening."""
+
+    path: str  # Of its layer.
+    name: str
+    trainable: bool
+    is_statistic: bool  # A mean or a variance, which must be finite although it is not trained.
+    values: np.ndarray  # All of them, or just the least and the greatest.
+
+
+def names_a_statistic(name: str) -> bool:
+    """Whether a word of the name is a mean or a variance: "running_var" is, "variant" is not."""
+    words = re.findall("[a-z]+", name.lower())
+    return any(word.removesuffix("s") in ("mean", "var", "variance") for word in words)
 
 
 class Site(NamedTuple):
@@ -172,6 +189,9 @@ class Probe(abc.ABC):
     loss_code: object = None
     """The user's loss function."""
 
+    notes: tuple[str, ...] = ()
+    """Sentences for the report, about parts of the model that the probe leaves out."""
+
     def held_objects(self) -> Iterable[object]:
         """The layers' attributes, among which there may be random generators."""
         return ()
@@ -184,8 +204,8 @@ class Probe(abc.ABC):
         """Fill in `layers`, if that takes a batch. This is called first."""
 
     @abc.abstractmethod
-    def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:
-        """The layer, name, trainability and value of each floating-point weight or statistic."""
+    def weights(self) -> Iterator[Weight]:
+        """Each floating-point weight or buffer."""
 
     @abc.abstractmethod
     def inputs(self, batch: Batch) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis import lines
 from halfstep.diagnosis.ranges import Range, measure
-from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Site, Trace
+from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Site, Trace, Weight
 from halfstep.jax import _compat, _operations, _precision
 from halfstep.jax._casting import Caster
 from halfstep.jax._precision import TO_TRY, Mixing
@@ -192,9 +192,9 @@ class ModelProbe(Probe):
                 self.layers[own] = layer
             parent = own
 
-    def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:
+    def weights(self) -> Iterator[Weight]:
         for name, index in zip(self._names, self._places, strict=True):
-            yield name, name, True, _numpy(self._params.arrays[index])
+            yield Weight(name, name, True, False, _numpy(self._params.arrays[index]))
 
     def inputs(self, batch: Batch) -> list[np.ndarray]:
         return [_numpy(x) for x in jax.tree.leaves(batch) if _is_float(x)]

@@ -4,62 +4,36 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from halfstep._arrays import torch as arrays
-from halfstep.diagnosis.ranges import FLOAT16_MAX, Range, measure
-from halfstep.diagnosis.trace import Batch, Event, Probe, Trace
+from halfstep.diagnosis import blame
+from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
+from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
 from halfstep.torch import _compat, _layers, _operations, _precision
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._carried import Carried
 from halfstep.torch._engine import graph_of, loss_and_logs
+from halfstep.torch._taps import Taps, floats_in, range_of, to_numpy
+
+_NEEDS_WEIGHTS = "The model has lazy modules. Run it once, so that they get weights."
 
 
-def _floats(tree: Batch) -> list[Tensor]:
-    return [x for x in arrays_in(tree) if isinstance(x, Tensor) and x.is_floating_point()]
+class _InputSpec(NamedTuple):
+    """What it takes to make zeros like a layer's input."""
 
-
-def _numpy(tensor: Tensor) -> np.ndarray:
-    tensor = arrays.whole(tensor.detach())
-    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-    return (tensor if tensor.itemsize > 2 else tensor.float()).cpu().numpy()
-
-
-def _measure(tensor: Tensor, masks: bool = True) -> Range:
-    return measure(_numpy(tensor), masks, tensor.dtype == torch.float16)
-
-
-class _Taps:
-    """Measures a tensor and its gradient once, however many layers it passes between."""
-
-    def __init__(self, undo: contextlib.ExitStack) -> None:
-        self._undo, self._seen = undo, WeakIdKeyDictionary()
-
-    def tap(self, event: Event, tree: Batch) -> None:
-        for tensor in _floats(tree):
-            version = 0 if tensor.is_inference() else arrays.version(tensor)
-            if tensor not in self._seen or self._seen[tensor][0] != version:
-                self._seen[tensor] = version, _measure(tensor), []
-                if tensor.requires_grad:
-                    hook = functools.partial(self._saw_gradient, self._seen[tensor][2])
-                    self._undo.enter_context(tensor.register_hook(hook))
-            _, value, places = self._seen[tensor]
-            places.append((event, len(event.values)))
-            event.values.append(value)
-
-    @staticmethod
-    def _saw_gradient(places: list[tuple[Event, int]], gradient: Tensor | None) -> None:
-        if gradient is not None:
-            value = _measure(gradient, masks=False)
-            for event, index in places:
-                event.gradients[index] = value
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
 
 class ModelProbe(Probe):
+    """The probe of a PyTorch module. It is tried under autocast or, with no loss, as `.half()`."""
+
     pins_inherit = True
 
     def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
@@ -67,14 +41,28 @@ class ModelProbe(Probe):
             raise TypeError(
                 f"`model` must be a torch.nn.Module. Received: a {type(model).__name__}"
             )
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            raise ValueError("The model has lazy modules. Run it once, so that they get weights.")
         self._model = _layers.bare(model) if isinstance(model, nn.DataParallel) else model
-        self._loss_fn = self.loss_code = loss_fn
-        self.has_loss, self._modules = loss_fn is not None, _layers.modules(model)
-        self.layers = {path: _layers.describe(path, m) for path, m in self._modules.items()}
-        self._devices = {p.device for p in model.parameters()} or {torch.device("cpu")}
-        self._latest_input: dict[str, tuple[torch.Size, torch.dtype, torch.device]] = {}
+        self._loss_fn = loss_fn
+        self.loss_code = loss_fn
+        self.has_loss = loss_fn is not None
+        self._devices = {weight.device for weight in model.parameters()} or {torch.device("cpu")}
+        self._latest_inputs: dict[str, _InputSpec] = {}
+
+        modules = _layers.modules(model)
+        lazy = [path for path, module in modules.items() if _lazy_tensors(module)]
+        if ROOT in lazy:
+            raise ValueError(_NEEDS_WEIGHTS)
+        if lazy:
+            self.notes = (
+                f"{len(lazy)} lazy module(s), from {lazy[0]} on, have no weights yet and were not "
+                "called, so they were left out.",
+            )
+        self._modules = {
+            path: module for path, module in modules.items() if not _is_within(path, lazy)
+        }
+        self.layers = {
+            path: _layers.describe(path, module) for path, module in self._modules.items()
+        }
 
     def held_objects(self) -> Iterable[object]:
         return [value for module in self._model.modules() for value in vars(module).values()]
@@ -82,29 +70,75 @@ class ModelProbe(Probe):
     def bookmark_randomness(self) -> Callable[[], None]:
         return arrays.bookmark_randomness(self._devices)
 
-    def _owned(self) -> Iterator[tuple[str, str, Tensor]]:
+    def weights(self) -> Iterator[Weight]:
+        for path, name, tensor in self._float_tensors():
+            values = arrays.whole(tensor.detach())
+            has_min_and_max = values.itemsize > 1 and values.layout == torch.strided
+            if not (has_min_and_max and values.numel()):
+                continue
+            ends = torch.stack(values.aminmax())  # Screening asks nothing that these do not say.
+            yield Weight(
+                path=path,
+                name=name,
+                trainable=tensor.requires_grad and self.has_loss,
+                is_statistic=names_a_statistic(name),
+                values=ends.cpu().numpy() if ends.dtype == torch.float16 else to_numpy(ends),
+            )
+
+    def inputs(self, batch: Batch) -> list[np.ndarray]:
+        tensors = [
+            torch.as_tensor(array)
+            for array in arrays_in(batch)
+            if isinstance(array, Tensor) or array.dtype.kind == "f"
+        ]
+        return [to_numpy(tensor) for tensor in floats_in(tensors)]
+
+    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+        is_reference = float32 is None
+        batch = map_arrays(functools.partial(_copy_input, self._input_dtype(is_reference)), batch)
+        with self._running(self._model, trace, float32) as undo:
+            _set_gradients_aside(self._model.parameters(), undo)
+            # The hooks go before the backward pass, where checkpointing would call them again.
+            with self._autocast(half=not is_reference), self._watching(trace, Taps(undo)):
+                if self._loss_fn is None:
+                    trace.outputs = [range_of(x) for x in _outputs_of(self._model, batch)]
+                    return
+                result = self._loss_fn(self._model, batch)
+                with blame.checking_the_result():
+                    loss, _ = loss_and_logs(result)
+            trace.loss = loss.item()
+            if loss.requires_grad and trace.training:
+                self._backward(loss, trace, undo)
+
+    def on_zeros(self, path: str, half: bool) -> Range | None:
+        if path not in self._latest_inputs:
+            return None
+        module = self._modules[path]
+        spec = self._latest_inputs[path]
+        dtype = spec.dtype if half else torch.float32
+        zeros = torch.zeros(spec.shape, dtype=dtype, device=spec.device)
+        trace = Trace(scale=1.0, training=False)
+        with self._running(module, trace, float32=() if half else None), self._autocast(half):
+            outputs = floats_in(module(zeros))
+        return range_of(outputs[0]) if outputs else None
+
+    def _input_dtype(self, is_reference: bool) -> torch.dtype | None:
+        """What to cast the batch to. Under autocast it stays as it is."""
+        if is_reference:
+            return torch.float32
+        return None if self.has_loss else torch.float16
+
+    def _float_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
+        """The layer, name and value of each floating-point weight or buffer, once if shared."""
         seen = set()
         for path, module in self._modules.items():
-            deep = self.layers[path].is_leaf
-            for name, tensor in (
-                *module.named_parameters("", deep),
-                *module.named_buffers("", deep),
-            ):
+            recurse = self.layers[path].is_leaf
+            weights = module.named_parameters(recurse=recurse)
+            buffers = module.named_buffers(recurse=recurse)
+            for name, tensor in (*weights, *buffers):
                 if tensor.is_floating_point() and id(tensor) not in seen:
                     seen.add(id(tensor))
                     yield path, name, tensor
-
-    def weights(self) -> Iterator[tuple[str, str, bool, np.ndarray]]:
-        for path, name, tensor in self._owned():
-            values = arrays.whole(tensor.detach())
-            if values.numel() and values.itemsize > 1 and values.layout == torch.strided:
-                ends = torch.stack(values.aminmax())  # These say all that is asked.
-                array = ends.cpu().numpy() if ends.dtype == torch.float16 else _numpy(ends)
-                yield path, name, tensor.requires_grad and self.has_loss, array
-
-    def inputs(self, batch: Batch) -> list[np.ndarray]:
-        numbers = (x for x in arrays_in(batch) if isinstance(x, Tensor) or x.dtype.kind == "f")
-        return [_numpy(x) for x in _floats([*map(torch.as_tensor, numbers)])]
 
     @contextlib.contextmanager
     def _running(
@@ -115,6 +149,7 @@ class ModelProbe(Probe):
             undo.callback(Carried(model).restore)
             undo.callback(_compat.reshard, model)
             _compat.reshard(model)
+            _keep_lazy_modules_lazy(model, undo)
             # A model in train mode may keep some parts in eval mode on purpose.
             if not (trace.training and model.training):
                 for module in model.modules():
@@ -128,66 +163,75 @@ class ModelProbe(Probe):
             undo.enter_context(_compat.EAGER)
             undo.enter_context(_compat.unsynced(model))
             undo.enter_context(torch.set_grad_enabled(trace.training))
-            undo.enter_context(_operations.watched(trace, float32 is None))
+            undo.enter_context(_operations.watched(trace, is_reference=float32 is None))
             yield undo
 
     @contextlib.contextmanager
     def _autocast(self, half: bool) -> Iterator[None]:
         """A model that has no loss is tried in plain half precision, which is the harder test."""
+        enabled = half and self.has_loss
         with contextlib.ExitStack() as stack:
-            for device in {device.type for device in self._devices}:
-                stack.enter_context(torch.autocast(device, torch.float16, half and self.has_loss))
+            for device_type in {device.type for device in self._devices}:
+                stack.enter_context(torch.autocast(device_type, torch.float16, enabled))
             yield
 
-    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
-        dtype = torch.float32 if float32 is None else None if self.has_loss else torch.float16
-        batch = map_arrays(functools.partial(_private, dtype), batch)
-        with self._running(self._model, trace, float32) as undo:
-            _set_gradients_aside(self._model.parameters(), undo)
-            # The hooks go before the backward pass, where checkpointing would call them again.
-            with contextlib.ExitStack() as hooks, self._autocast(float32 is not None):
-                self._watch(trace, hooks, _Taps(undo))
-                if self._loss_fn is None:
-                    trace.outputs = [*map(_measure, _outputs_of(self._model, batch))]
-                    return
-                loss = loss_and_logs(self._loss_fn(self._model, batch))[0]
-            trace.loss = loss.item()
-            if loss.requires_grad and trace.training:
-                self._backward(loss, trace, undo)
+    @contextlib.contextmanager
+    def _watching(self, trace: Trace, taps: Taps) -> Iterator[None]:
+        """Record what goes into each layer, and what comes out."""
 
-    def _backward(self, loss: Tensor, trace: Trace, undo: contextlib.ExitStack) -> None:
-        reached = (node.variable for node in graph_of(loss) if hasattr(node, "variable"))
-        _set_gradients_aside(reached, undo)
-        (arrays.widen(loss) * trace.scale).backward()
-        for path, name, weight in self._owned():
-            if isinstance(weight, nn.Parameter) and weight.grad is not None:
-                trace.weight_gradients[path, name] = _measure(weight.grad, masks=False)
-
-    def _watch(self, trace: Trace, hooks: contextlib.ExitStack, taps: _Taps) -> None:
         def enter(path: str, _: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
-            taps.tap(trace.enter(path), (args, kwargs))
-            if len(args) == 1 and not kwargs and _floats(args[:1]) and isinstance(args[0], Tensor):
-                self._latest_input[path] = args[0].shape, args[0].dtype, args[0].device
+            taps.record(trace.enter(path), (args, kwargs))
+            only = args[0] if len(args) == 1 and not kwargs else None
+            if isinstance(only, Tensor) and only.is_floating_point():
+                self._latest_inputs[path] = _InputSpec(only.shape, only.dtype, only.device)
 
         def leave(path: str, _: nn.Module, args: object, output: object) -> None:
-            taps.tap(trace.leave(path), output)
+            taps.record(trace.leave(path), output)
 
-        for path, module in self._modules.items() if trace.watching else ():
-            if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                continue
-            before, after = functools.partial(enter, path), functools.partial(leave, path)
-            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(after))
+        watched = self._modules if trace.watching else {}
+        with contextlib.ExitStack() as hooks:
+            for path, module in watched.items():
+                if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                    continue
+                before = functools.partial(enter, path)
+                after = functools.partial(leave, path)
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(after))
+            yield
 
-    def on_zeros(self, path: str, half: bool) -> Range | None:
-        if path not in self._latest_input:
-            return None
-        shape, dtype, device = self._latest_input[path]
-        zeros = torch.zeros(shape, dtype=dtype if half else torch.float32, device=device)
-        running = self._running(self._modules[path], Trace(1.0, False), () if half else None)
-        with running, self._autocast(half):
-            outputs = _floats(self._modules[path](zeros))
-        return _measure(outputs[0]) if outputs else None
+    def _backward(self, loss: Tensor, trace: Trace, undo: contextlib.ExitStack) -> None:
+        # The loss may reach the weights of other models too.
+        leaves = (node.variable for node in graph_of(loss) if hasattr(node, "variable"))
+        _set_gradients_aside(leaves, undo)
+        scaled_loss = arrays.widen(loss) * trace.scale
+        scaled_loss.backward()
+        for path, name, weight in self._float_tensors():
+            if isinstance(weight, nn.Parameter) and weight.grad is not None:
+                trace.weight_gradients[path, name] = range_of(weight.grad, masks=False)
+
+
+def _lazy_tensors(module: nn.Module) -> list[Tensor]:
+    """The module's own weights and buffers that its first call has yet to make."""
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return [tensor for tensor in own if nn.parameter.is_lazy(tensor)]
+
+
+def _is_within(path: str, outer_paths: list[str]) -> bool:
+    return any(path == outer or path.startswith(f"{outer}.") for outer in outer_paths)
+
+
+def _keep_lazy_modules_lazy(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Refuse a call that would give a lazy module its weights, as that could not be undone."""
+
+    def refuse(module: nn.Module, args: object) -> None:
+        raise ValueError(_NEEDS_WEIGHTS)
+
+    for module in model.modules():
+        tensors = _lazy_tensors(module)
+        if tensors:
+            undo.enter_context(module.register_forward_pre_hook(refuse, prepend=True))
+        for tensor in tensors:  # `.half()` changes the dtype that they are going to have.
+            undo.callback(setattr, tensor, "data", tensor.data)
 
 
 def _set_gradients_aside(leaves: Iterable[Tensor], undo: contextlib.ExitStack) -> None:
@@ -197,8 +241,15 @@ def _set_gradients_aside(leaves: Iterable[Tensor], undo: contextlib.ExitStack) -
 
 
 def _outputs_of(model: nn.Module, inputs: Batch) -> list[Tensor]:
-    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-    args = args if isinstance(args, tuple | list) else [args]
+    """Call a model that has no loss, and return the floating-point tensors in its result."""
+    args: Batch = ()
+    kwargs: Batch = {}
+    if isinstance(inputs, Mapping):
+        kwargs = inputs
+    elif isinstance(inputs, tuple | list):
+        args = inputs
+    else:
+        args = (inputs,)
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError as error:
@@ -206,24 +257,28 @@ def _outputs_of(model: nn.Module, inputs: Batch) -> list[Tensor]:
             f"The model does not take these inputs: {error}. For a batch with labels, `diagnose` "
             "needs `loss_fn(model, batch)`."
         ) from None
+
     result = model(*args, **kwargs)
     # Distributions, as a VAE's encoder returns them, hold their tensors as attributes.
-    opened = map_arrays(lambda x: x if isinstance(x, Tensor) else vars(x), result, _is_opaque)
-    if not (outputs := _floats(opened)):
-        raise ValueError("The model's output holds no floating-point tensor. Pass a `loss_fn`.")
+    opened = map_arrays(lambda x: x if isinstance(x, Tensor) else vars(x), result, _is_distribution)
+    outputs = floats_in(opened)
+    with blame.checking_the_result():
+        if not outputs:
+            raise ValueError("The model's output holds no floating-point tensor. Pass a `loss_fn`.")
     return outputs
 
 
-def _is_opaque(x: object) -> bool:
+def _is_distribution(x: object) -> bool:
     return hasattr(x, "sample") and not isinstance(x, Mapping) and callable(x.sample)
 
 
-def _private(dtype: torch.dtype | None, x: object) -> object:
+def _copy_input(dtype: torch.dtype | None, x: object) -> object:
     """A copy, which a model may change in place, or give a gradient. It is cast if it fits."""
     if not isinstance(x, Tensor):
         return x
     copy = x.detach().clone()
-    if dtype and x.is_floating_point() and x.itemsize <= 4:
+    if dtype is not None and x.is_floating_point() and x.dtype != torch.float64:
         fits = dtype == torch.float32 or not (copy.abs() > FLOAT16_MAX).any()
-        copy = copy.to(dtype) if fits else copy
+        if fits:
+            copy = copy.to(dtype)
     return copy.requires_grad_(x.requires_grad)
