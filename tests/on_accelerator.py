@@ -33,7 +33,7 @@ PROBES = {
     "print(tf.config.experimental.get_device_details(gpus[0])['device_name'] if gpus else 'cpu')",
 }
 
-MODEL_LIBRARIES = {"accelerate", "equinox", "flax", "peft", "transformers"}
+MODEL_LIBRARIES = {"accelerate", "equinox", "flax", "lightning", "peft", "transformers"}
 
 # Large enough to keep a card busy, and small enough for a T4 to hold every case at once.
 SHAPE = ["--layers", "4", "--width", "768", "--tokens", "256", "--batch", "16", "--burst", "10"]

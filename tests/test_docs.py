@@ -42,7 +42,11 @@ def test_python_blocks(page, tmp_path):
     backends = ("", os.environ["KERAS_BACKEND"])
     blocks = [code for backend, code in BLOCK.findall(page.read_text()) if backend in backends]
     (tmp_path / "page.py").write_text("\n".join(blocks))
-    assert python("page.py", folder=tmp_path)
+    printed = python("page.py", folder=tmp_path)
+    assert printed
+    assert "applied_steps=0" not in printed  # A status is shown after training.
+    if page.stem != "diagnose":  # That page is about a broken model.
+        assert not re.search(r"\b(nan|inf)\b", printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from support import front_ends, problem
-from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch, large
+from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch, large, large_in
 
 from halfstep import SAM, Adaptive, Backoff, Fixed, StallError
 
@@ -19,19 +19,49 @@ def told(run, batches):
     return losses, [str(w.message) for w in caught if str(w.message).startswith("Step ")]
 
 
-@whole_step
-@pytest.mark.parametrize("sam", [None, SAM(0.1)], ids=["plain", "sam"])
-def test_a_batch_that_overflows_is_applied_and_the_repair_is_told_once(start, sam):
+def kept_in_float32(message):
+    """The step, the branches and the share still in float16 that a repair's message names."""
+    pattern = r"Step (\d+): halfstep repaired.*Kept in float32(.*) (\d+)% of the multiply-adds"
+    step, layers, share = re.match(pattern, message).groups()
+    return int(step), [name for name in problem.BRANCHES if name in layers], int(share)
+
+
+def assert_one_repair_mends_the_dense_layer(start, **sam):
     batches = [batch(0), large(1), batch(2), large(3)]
-    run = start(Adaptive(64), heal=True, sam=sam)
+    run = start(Adaptive(64), heal=True, **sam)
     losses, [message] = told(run, batches)
-    assert_moved_like(run.weights(), problem.train(batches, sam=sam))
+    assert_moved_like(run.weights(), problem.train(batches, **sam))
     assert losses[1] == pytest.approx(
-        problem.loss(problem.train(batches[:1], sam=sam), batches[1]), rel=1e-2
+        problem.loss(problem.train(batches[:1], **sam), batches[1]), rel=1e-2
     )
     status = run.status()
     assert (status.applied_steps, status.skipped_steps, status.healed_steps) == (4, 0, 1)
-    assert re.match(r"Step 2: halfstep repaired.*Kept in float32.*0% of the multiply-adds", message)
+    assert kept_in_float32(message) == (2, [], 0)
+
+
+@whole_step
+def test_a_batch_that_overflows_is_applied_and_the_repair_is_told_once(start):
+    assert_one_repair_mends_the_dense_layer(start)
+
+
+@pytest.mark.parametrize("start", front_ends.OWN_STEP)
+def test_a_batch_that_overflows_is_applied_with_sam(start):
+    assert_one_repair_mends_the_dense_layer(start, sam=SAM(0.1))
+
+
+@whole_step
+def test_layers_that_fail_at_different_steps_are_repaired_one_by_one(start):
+    batches = [batch(0), large_in("first", 1), batch(2), large_in("second", 3)]
+    batches += [large_in("first", 4), large_in("second", 5)]
+    run = start(Adaptive(64), branches=True, heal=True)
+    _, messages = told(run, batches)
+    assert [kept_in_float32(message) for message in messages] == [
+        (2, ["first"], 75),
+        (4, ["second"], 50),
+    ]
+    assert_moved_like(run.weights(), problem.train(batches))
+    status = run.status()
+    assert (status.applied_steps, status.skipped_steps, status.healed_steps) == (6, 0, 2)
 
 
 @whole_step
@@ -89,7 +119,24 @@ def test_a_checkpoint_resumes_healed(start, tmp_path):
     assert_same_bits(resumed.everything(), whole.everything())
 
 
-@pytest.mark.parametrize("start", front_ends.TRAINERS)
+@whole_step
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_checkpoint_holds_the_earlier_repairs_too(start, tmp_path):
+    whole = start(Adaptive(64), "adamw", branches=True, heal=True)
+    resumed = start(Adaptive(64), "adamw", branches=True, heal=True)
+    _, messages = told(whole, [large_in("first", 0), large_in("second", 1)])
+    assert len(messages) == 2
+    whole.save(tmp_path)
+    later = [large_in("first", 2), large_in("second", 3), batch(4)]
+    whole.steps(later)
+    resumed.load(tmp_path)
+    assert told(resumed, later)[1] == []
+    assert resumed.status() == whole.status()
+    assert resumed.status().healed_steps == 2
+    assert_same_bits(resumed.everything(), whole.everything())
+
+
+@pytest.mark.parametrize("start", front_ends.WITH_ACCUMULATION)
 def test_one_micro_batch_that_overflows(start):
     data = [np.concatenate(parts) for parts in zip(batch(0), large(1), strict=True)]
     run = start(Fixed(64), heal=True, accumulation_steps=2)
@@ -99,9 +146,10 @@ def test_one_micro_batch_that_overflows(start):
 
 @whole_step
 def test_without_healing_a_stall_carries_its_batch_and_report_and_points_to_it(start):
+    run = start(Fixed(64, stall_after=2))
     with pytest.raises(
         StallError, match=r"(?s)heal=True.*was diagnosed: Forward overflow"
     ) as error:
-        start(Fixed(64, stall_after=2)).steps([large()] * 2)
+        run.steps([large()] * 2)
     assert error.value.report.float32_layers
-    assert len(error.value.batch) == 3
+    assert len(run.batch_of(error.value)) == 3

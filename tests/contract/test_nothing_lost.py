@@ -19,9 +19,11 @@ trainers = pytest.mark.parametrize("start", front_ends.TRAINERS)
 def skip_warnings(run, batches):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for data in batches:
-            run.step(data)
-            if not run.raises:
+        if run.raises:
+            run.steps(batches)
+        else:
+            for data in batches:
+                run.step(data)
                 run.status().check()
     return [str(w.message) for w in caught if w.category is SkipWarning]
 
@@ -95,7 +97,7 @@ def test_a_weight_fn_that_gives_no_count_is_refused(start):
         start(weight_fn=3)
 
 
-@whole_step
+@pytest.mark.parametrize("start", front_ends.OWN_STEP)
 @pytest.mark.parametrize("sam", [None, SAM(0.5)], ids=["plain", "sam"])
 def test_ctrl_c_leaves_a_whole_number_of_steps(start, sam):
     run = start(Fixed(64), lr=2.0**-7, sam=sam)

@@ -68,7 +68,7 @@ def test_statistics_move_once_and_both_passes_share_masks(start):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("start", front_ends.WHOLE_STEP)
+@pytest.mark.parametrize("start", front_ends.OWN_STEP)
 def test_retries_cover_both_passes(start):
     run = start(Backoff(2.0**20, backoff_factor=0.25), sam=SAM(2.0), retries=8)
     run.steps(BATCHES)

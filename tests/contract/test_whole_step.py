@@ -9,6 +9,7 @@ from halfstep import Adaptive, Backoff, Fixed
 
 whole_step = pytest.mark.parametrize("start", front_ends.WHOLE_STEP)
 trainers = pytest.mark.parametrize("start", front_ends.TRAINERS)
+with_accumulation = pytest.mark.parametrize("start", front_ends.WITH_ACCUMULATION)
 
 
 @whole_step
@@ -79,11 +80,15 @@ def test_a_resume_continues_the_dropout_masks(start, tmp_path):
 def test_bad_options_are_refused(start):
     with pytest.raises(ValueError, match="Received: retries=-1"):
         start(retries=-1)
+
+
+@pytest.mark.parametrize("start", front_ends.OWN_STEP)
+def test_a_number_in_place_of_sam_is_refused(start):
     with pytest.raises(TypeError, match=r"Received: sam=0\.05"):
         start(sam=0.05)
 
 
-@trainers
+@with_accumulation
 def test_accumulation_is_one_large_clipped_batch(start):
     batches = [batch(0), batch(1, 0.1)]
     run = start(Fixed(256), clip=2.0, accumulation_steps=4)
@@ -93,7 +98,7 @@ def test_accumulation_is_one_large_clipped_batch(start):
     assert_moved_like(run.weights(), problem.train(batches, clip=2.0))
 
 
-@trainers
+@with_accumulation
 def test_nan_in_one_micro_batch_spoils_only_its_batch(start):
     run = start(Fixed(256), accumulation_steps=4)
     run.steps([bad_batch(row=2), batch(1)])

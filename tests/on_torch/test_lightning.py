@@ -95,7 +95,9 @@ def test_retries_and_healing_lose_no_batch_and_look_like_ordinary_steps(accumula
         0,
         True,
     )
-    assert accumulation > 1 or torch.stack(half.seen).isfinite().all()
+    # Only the last micro-batch of a step ends after the step has been healed.
+    for index in range(accumulation - 1, len(batches), accumulation):
+        assert half.seen[index].item() == pytest.approx(full.seen[index].item(), rel=5e-3)
     assert "training_step" not in vars(half)
 
 

@@ -25,6 +25,7 @@ class Run:
         weight_dtype="float32",
         batchnorm=False,
         dropout=False,
+        branches=False,  # The dense layer is a sum of three.
         over_tokens=False,  # The loss is a mean over the weights, not over the rows.
         **options,
     ):
@@ -49,6 +50,10 @@ class Run:
 
     def status(self):
         raise NotImplementedError
+
+    def batch_of(self, stall):
+        """The batch that a `StallError` carries."""
+        return stall.batch
 
     def save(self, folder):
         raise NotImplementedError
@@ -77,10 +82,15 @@ TRAINERS = [
     _entry("torch.Trainer"),
     _entry("torch.FusedTrainer"),
 ]
-WHOLE_STEP = [_entry("keras.Prepared", pytest.mark.keras), *TRAINERS]
-WITH_SAM = [*WHOLE_STEP, _entry("torch.GradScaler"), _entry("torch.FusedGradScaler")]
+# In these, the other library makes the first attempt and steps the optimizer. They have no SAM.
+INTEGRATIONS = [_entry("torch_transformers.Prepared"), _entry("torch_lightning.Precision")]
+OWN_STEP = [_entry("keras.Prepared", pytest.mark.keras), *TRAINERS]
+WHOLE_STEP = [*OWN_STEP, *INTEGRATIONS]
+WITH_ACCUMULATION = [*TRAINERS, *INTEGRATIONS]
+WITH_SAM = [*OWN_STEP, _entry("torch.GradScaler"), _entry("torch.FusedGradScaler")]
 ALL = [
     *WITH_SAM,
+    *INTEGRATIONS,
     _entry("keras.CustomLoop", pytest.mark.keras),
     _entry("jax.Optax"),
     _entry("jax.OptaxStep"),

@@ -34,6 +34,24 @@ def initial_params(dtype="float32"):
     return [jnp.asarray(problem.KERNEL, dtype), jnp.asarray(problem.BIAS, dtype)]
 
 
+def initial_branches():
+    kernels = [jnp.asarray(problem.KERNEL[columns]) for columns in problem.BRANCHES.values()]
+    return [*kernels, jnp.asarray(problem.BIAS)]
+
+
+def loss_of_branches(params, batch, key=None):
+    """The dense layer as a sum of three, each on its own columns. It is left to autocast."""
+    x, y, weight = batch
+    if key is not None:
+        x = x * jax.random.bernoulli(key, 0.5, x.shape) * 2
+    *kernels, out = params
+    for kernel, (name, columns) in zip(kernels, problem.BRANCHES.items(), strict=True):
+        with jax.named_scope(name):
+            product = x[:, columns] @ kernel
+        out = out + product
+    return jnp.mean(weight * (out - y)[:, 0] ** 2)
+
+
 def loss_fn(params, batch, state=None, key=None, dtype="float16"):
     x, y, weight = batch
     x = x.astype(dtype)
@@ -106,10 +124,13 @@ class Trainer(Optax):
     raises = True
 
     def build(self):
+        if self.branches:
+            model = {"loss_fn": loss_of_branches, "params": initial_branches(), "dtype": self.dtype}
+        else:
+            model = {"loss_fn": self.loss_fn, "params": initial_params(self.weight_dtype)}
         self.trainer = halfstep.jax.Trainer(
-            self.loss_fn,
-            initial_params(self.weight_dtype),
-            self.transformation(),
+            **model,
+            optimizer=self.transformation(),
             state=jnp.zeros(4) if self.batchnorm else None,
             key=jax.random.key(1) if self.dropout else None,
             rule=self.rule,
@@ -120,7 +141,7 @@ class Trainer(Optax):
         return float(self.trainer.step(batch)["loss"])
 
     def weights(self):
-        return copies(self.trainer.params)
+        return problem.joined(copies(self.trainer.params))
 
     def everything(self):
         trainer = self.trainer

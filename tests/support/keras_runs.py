@@ -18,6 +18,22 @@ def make_model(dtype="float16", weight_dtype="float32", batchnorm=False, dropout
     return model
 
 
+def make_branches(dtype="float16", dropout=False):
+    """The dense layer as a sum of three, each on its own columns."""
+    inputs = keras.Input((4,))
+    x = keras.layers.Dropout(0.5, seed=1)(inputs) if dropout else inputs
+    policy = dtype if dtype == "float32" else f"mixed_{dtype}"
+    outputs = []
+    for name, columns in problem.BRANCHES.items():
+        has_bias = name == "third"
+        dense = keras.layers.Dense(1, use_bias=has_bias, dtype=policy, name=name)
+        outputs.append(dense(x[:, columns]))
+        dense.kernel.assign(problem.KERNEL[columns])
+        if has_bias:
+            dense.bias.assign(problem.BIAS)
+    return keras.Model(inputs, keras.layers.Add(dtype="float32")(outputs))
+
+
 def values(variables):
     return [np.array(keras.ops.convert_to_numpy(v)) for v in variables]
 
@@ -51,7 +67,10 @@ def scaled_gradients(model, optimizer, loss_of_model):
 
 class Prepared(Run):
     def compiled(self):
-        model = make_model(self.dtype, self.weight_dtype, self.batchnorm, self.dropout)
+        if self.branches:
+            model = make_branches(self.dtype, self.dropout)
+        else:
+            model = make_model(self.dtype, self.weight_dtype, self.batchnorm, self.dropout)
         cls = {"sgd": keras.optimizers.SGD, "adamw": keras.optimizers.AdamW}[self.optimizer]
         settings = {"epsilon": 1e-12, "use_ema": True} if self.optimizer == "adamw" else {}
         self.inner = cls(self.lr, global_clipnorm=self.clip, weight_decay=self.decay, **settings)
@@ -68,7 +87,7 @@ class Prepared(Run):
         return float(self.model.train_on_batch(*batch))
 
     def weights(self):
-        return values(self.model.trainable_variables)
+        return problem.joined(values(self.model.trainable_variables))
 
     def everything(self):
         return values([*self.model.weights, *self.inner.variables])
@@ -112,7 +131,7 @@ class FromKeras(Prepared):
         return float(self.trainer.step(batch)["loss"])
 
     def weights(self):
-        return values(self.trainer.params)
+        return problem.joined(values(self.trainer.params))
 
     def everything(self):
         self.trainer.sync()

@@ -1,7 +1,8 @@
 """The problem that every front end is given, and its solution in float64 NumPy.
 
 The model is one dense layer in float16. The loss is the squared error times `size`, so `size`
-decides which loss scales really overflow or underflow.
+decides which loss scales really overflow or underflow. For healing, the same layer is built as a
+sum of three, so that each can fail at a step of its own.
 """
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 KERNEL = np.array([[0.5], [-0.25], [0.75], [0.125]], np.float32)
 BIAS = np.array([0.25], np.float32)
 LEARNING_RATE = 2.0**-4
+BRANCHES = {"first": slice(0, 1), "second": slice(1, 2), "third": slice(2, 4)}  # And their columns.
 
 
 def batch(seed=0, size=1.0, examples=8):
@@ -29,6 +31,19 @@ def large(seed=0):
     """Its inputs do not fit float16, and its loss and gradients are of the usual size."""
     x, y, weight = batch(seed)
     return x * 2.0**18, y, weight * 2.0**-36
+
+
+def large_in(branch, seed=0):
+    """Half of its rows have an input that does not fit float16, which only that branch reads."""
+    x, y, weight = batch(seed)
+    x[::2, BRANCHES[branch]] = np.copysign(2.0**18, x[::2, BRANCHES[branch]])
+    weight[::2] = 2.0**-34
+    return x, y, weight
+
+
+def joined(weights):
+    """The kernel and the bias, from the kernels of one or more branches and then the bias."""
+    return [np.concatenate(weights[:-1]), weights[-1]]
 
 
 def loss(weights, data):

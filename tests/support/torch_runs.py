@@ -1,5 +1,7 @@
+import contextlib
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,11 +13,33 @@ from support.torch_device import DEVICE
 _GENERATORS = [torch] + [torch.get_device_module(DEVICE)] * (DEVICE != "cpu")
 
 
-def make_model(batchnorm=False, dropout=False):
-    linear = nn.Linear(4, 1)
-    linear.load_state_dict(
-        {"weight": torch.tensor(problem.KERNEL.T), "bias": torch.tensor(problem.BIAS)}
-    )
+def _linear(kernel, bias=None):
+    linear = nn.Linear(len(kernel), 1, bias=bias is not None)
+    linear.weight.data.copy_(torch.tensor(kernel.T))
+    if bias is not None:
+        linear.bias.data.copy_(torch.tensor(bias))
+    return linear
+
+
+class Branches(nn.Module):
+    """The dense layer as a sum of three, each on its own columns."""
+
+    def __init__(self):
+        super().__init__()
+        first, second, third = problem.BRANCHES.values()
+        self.first = _linear(problem.KERNEL[first])
+        self.second = _linear(problem.KERNEL[second])
+        self.third = _linear(problem.KERNEL[third], problem.BIAS)
+
+    def forward(self, x):
+        total = 0.0
+        for name, columns in problem.BRANCHES.items():
+            total = total + self.get_submodule(name)(x[:, columns]).float()
+        return total
+
+
+def make_model(batchnorm=False, dropout=False, branches=False):
+    linear = Branches() if branches else _linear(problem.KERNEL, problem.BIAS)
     before = (
         [nn.Identity()]
         + [nn.BatchNorm1d(4, affine=False)] * batchnorm
@@ -42,13 +66,22 @@ def everything(model, optimizer):
     return [t.numpy(force=True).copy() for t in (*model.state_dict().values(), *slots)]
 
 
+def save_randomness(folder):
+    torch.save([generator.get_rng_state() for generator in _GENERATORS], folder / "random.pt")
+
+
+def load_randomness(folder):
+    for generator, state in zip(_GENERATORS, torch.load(folder / "random.pt"), strict=True):
+        generator.set_rng_state(state)
+
+
 class GradScaler(Run):
     fused = False
     knows_loss = property(lambda self: not isinstance(self.rule, halfstep.Backoff))  # As stock.
 
     def make_model_and_optimizer(self):
         torch.manual_seed(1)
-        self.model = make_model(self.batchnorm, self.dropout)
+        self.model = make_model(self.batchnorm, self.dropout, self.branches)
         self.model.to(DEVICE, getattr(torch, self.weight_dtype))
         settings = {"lr": self.lr, "weight_decay": self.decay, "fused": self.fused}
         if self.optimizer == "adamw":
@@ -78,7 +111,7 @@ class GradScaler(Run):
         return value.item()
 
     def weights(self):
-        return weights(self.model)
+        return problem.joined(weights(self.model))
 
     def everything(self):
         return everything(self.model, self.inner)
@@ -131,3 +164,42 @@ class Trainer(GradScaler):
 class FusedTrainer(Trainer):
     fused = True
     step = as_on_a_gpu()(Trainer.step)
+
+
+class FrameworkLoop(GradScaler):
+    """A loop that another library owns. Each call of `step` or `steps` is one whole run of it."""
+
+    knows_loss = True
+    UNUSED_BATCH = problem.bad_batch()
+
+    def train(self, batches, checkpoint=None):
+        """Run the loop over the batches, and return each step's loss and the scale after it."""
+        raise NotImplementedError
+
+    @property
+    def parts(self):
+        return self.options.get("accumulation_steps", 1)
+
+    def halfstep_options(self):
+        return {name: x for name, x in self.options.items() if name != "accumulation_steps"}
+
+    def micro_batches(self, batches):
+        result = []
+        for batch in batches:
+            for part in zip(*(np.split(array, self.parts) for array in batch), strict=True):
+                result.append([torch.tensor(array) for array in part])
+        return result
+
+    def loss(self, model, batch):
+        """These loops have only float16, so a float32 model turns autocast off itself."""
+        in_float32 = torch.autocast(DEVICE, enabled=False)
+        with in_float32 if self.dtype == "float32" else contextlib.nullcontext():
+            return loss_fn(model, batch)
+
+    def step(self, batch):
+        losses, _ = self.train([batch])
+        return losses[0]
+
+    def steps(self, batches):
+        _, scales = self.train(batches)
+        return scales
