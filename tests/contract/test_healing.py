@@ -153,3 +153,16 @@ def test_without_healing_a_stall_carries_its_batch_and_report_and_points_to_it(s
         run.steps([large()] * 2)
     assert error.value.report.float32_layers
     assert len(run.batch_of(error.value)) == 3
+
+
+@whole_step
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_skipped_step_uses_up_its_random_draws(start):
+    def train(spoiled, **options):
+        run = start(Fixed(64), dropout=True, **options)
+        told(run, [batch(0), spoiled, batch(1)])
+        return run.weights()
+
+    nothing_to_learn = batch(size=0.0)
+    all_nan = batch(size=np.nan)
+    assert_same_bits(train(all_nan, heal=True), train(nothing_to_learn))

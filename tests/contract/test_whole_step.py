@@ -114,3 +114,13 @@ def test_a_batch_that_does_not_divide_is_weighted_or_refused(start):
     else:
         with pytest.raises(ValueError, match=r"accumulation_steps=4 must divide.*\[7\]"):
             run.step(data)
+
+
+@whole_step
+@pytest.mark.parametrize("options", [{"retries": 8}, {"heal": True}], ids=["retries", "heal"])
+def test_an_outlier_that_is_retried_costs_later_batches_no_precision(start, options):
+    batches = [batch(0), batch(1), batch(2, 2.0**36), batch(3), batch(4)]
+    run = start(Adaptive(256), clip=2.0, **options)
+    run.steps(batches)
+    assert run.status().skipped_steps == 0 < run.status().retried_steps
+    assert_moved_like(run.weights(), problem.train(batches, clip=2.0))

@@ -37,6 +37,22 @@ class TestPyTorch:
         assert max(rank[f"tokens {engine}"] for rank in torch_ranks) < 1e-3
 
 
+@pytest.mark.costly
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp2", marks=FSDP2_ON_CPU)])
+class TestTroubleOnOneRank:
+    def test_all_ranks_skip_a_nan_input(self, engine, tmp_path):
+        first, second = launch("one_rank_worker.py", tmp_path, engine, "NaN input", timeout=90)
+        assert first == second
+        assert first["applied"] == [True, False, True]
+        assert first["error"] < 0.01
+
+    def test_all_ranks_go_on_alike_if_float32_does_not_fit(self, engine, tmp_path):
+        first, second = launch("one_rank_worker.py", tmp_path, engine, "no memory", timeout=90)
+        assert first == second
+        assert first["applied"][0] is first["applied"][2] is True
+        assert first["error"] < 0.01
+
+
 def test_ranks_with_uneven_inputs_finish_in_the_same_state(torch_ranks):
     first, second = (rank["uneven"] for rank in torch_ranks)
     assert first == second

@@ -2,6 +2,7 @@ import collections
 import dataclasses
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import lost_runs, problem
@@ -12,6 +13,8 @@ from torch import nn
 
 from halfstep import SAM, Backoff, Fixed
 from halfstep.torch import Trainer
+
+MEGABYTE = 2**20
 
 
 def sgd(model):
@@ -175,3 +178,32 @@ def test_a_run_that_stock_float16_loses_ends_like_float32(name):
     )
     assert (healed.skipped, 1 <= len(healed.repairs) <= 3) == (0, True)
     assert healed.loss < min(full.loss + 0.15, stock.loss - 0.5)  # Seeds differ by up to 0.1.
+
+
+class Quantized(nn.Module):
+    """Keeps its weights in a buffer, as GPTQ and AWQ do. They are never written."""
+
+    def __init__(self, megabytes, on_forward):
+        super().__init__()
+        self.register_buffer("qweight", torch.ones(megabytes * MEGABYTE // 4, dtype=torch.int32))
+        self.on_forward = on_forward
+
+    def forward(self, x):
+        self.qweight.data_ptr()  # As launching a kernel does. It turns a lazy copy into a real one.
+        self.on_forward()
+        return x
+
+
+@pytest.mark.costly
+def test_weights_that_are_kept_in_buffers_are_not_duplicated():
+    resident = []
+
+    def measure():
+        resident.append(psutil.Process().memory_info().rss / MEGABYTE)
+
+    model = make_model().extend(Quantized(32, measure) for _ in range(32))
+    trainer = Trainer(loss_fn, model, sgd(model), rule=Fixed(8))
+    measure()
+    trainer.step(batch())
+    assert max(resident) - resident[0] < 400  # Of the model's 1,024.
+    assert_moved_like(weights(model), problem.train([batch()]))
