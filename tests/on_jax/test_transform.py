@@ -229,3 +229,16 @@ def test_a_wrapper_that_would_hide_overflows_is_refused(outer):
     state = outer(hj.loss_scaled(optax.sgd(0.1)), 2).init(jnp.ones(2))
     with pytest.raises(ValueError, match="Put it outermost"):
         hj.scale_loss(1.0, state)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [hj.loss_scaled(optax.sgd(1)).init, lambda params: hj.Trainer(loss_fn, params, optax.sgd(1))],
+    ids=["loss_scaled", "Trainer"],
+)
+@pytest.mark.filterwarnings("error:These trainable weights")
+def test_bfloat16_weights_are_warned_of_once(start):
+    start({"wide": jnp.ones(2)})
+    with pytest.warns(RuntimeWarning, match=r"bfloat16: 'narrow'\..*jnp\.float32") as caught:
+        start({"wide": jnp.ones(2), "narrow": jnp.ones(2, jnp.bfloat16)})
+    assert len(caught) == 1

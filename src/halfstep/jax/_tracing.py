@@ -6,94 +6,132 @@ import jax
 import numpy as np
 
 from halfstep._arrays.jax import PyTree
+from halfstep.jax._partition import partition
 
 _BOXES = ("value", "raw_value")  # What Flax adds to the path of a variable's array.
+
+# Paths in the tuple `(function, args, kwargs)`.
+_PATH_OF_FUNCTION = (jax.tree_util.SequenceKey(0),)
+_PATH_OF_FIRST_ARGUMENT = (jax.tree_util.SequenceKey(1), jax.tree_util.SequenceKey(0))
 
 
 def _is_variable(node: object) -> bool:
     """Whether it is a Flax NNX variable, which a module changes in place."""
-    return any(c.__name__ == "Variable" and "nnx" in c.__module__ for c in type(node).__mro__)
+    return any(cls.__name__ == "Variable" and "nnx" in cls.__module__ for cls in type(node).__mro__)
+
+
+def _content(variable: PyTree) -> PyTree:
+    """The array in a Flax NNX variable, or `None` if it is empty."""
+    leaves = jax.tree.leaves(variable)
+    return leaves[0] if leaves else None
 
 
 def _is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSU"
+        return leaf.dtype.kind not in "OSU"  # Objects, bytes and strings.
     return isinstance(leaf, jax.Array)
 
 
 def path_name(path: Sequence[object]) -> str:
+    """A leaf's path as users write it, such as "encoder/kernel"."""
     keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
-    return "/".join(keys[:-1] if keys and keys[-1] in _BOXES else keys) or "params"
+    if keys and keys[-1] in _BOXES:
+        keys.pop()
+    return "/".join(keys) or "params"
 
 
 class Split:
-    """A pytree's arrays, apart from all else in it. Variables that it shares stay shared."""
+    """A pytree's arrays, apart from all else in it. Variables that it shares stay shared.
+
+    Attributes:
+        arrays: The arrays. That of a shared variable is there once.
+        paths: The path of each array. For a shared variable it is the first.
+        variables: The Flax NNX variables, each once.
+    """
 
     def __init__(self, tree: PyTree) -> None:
-        pairs, self._structure = jax.tree.flatten_with_path(tree, is_leaf=_is_variable)
-        keys = [id(node) if _is_variable(node) else -place for place, (_, node) in enumerate(pairs)]
-        distinct = dict(reversed([*zip(keys, pairs, strict=True)]))
-        self._keys, self._order = keys, [*dict.fromkeys(keys)]
-        self.variables = [distinct[key][1] for key in self._order if key > 0]
-        leaves, self._inner = jax.tree.flatten_with_path([distinct[key][1] for key in self._order])
-        self._static = [None if _is_array(leaf) else leaf for _, leaf in leaves]
-        found = [(path, leaf) for path, leaf in leaves if _is_array(leaf)]
-        self.arrays = [leaf for _, leaf in found]
-        self.paths = [(*distinct[self._order[path[0].idx]][0], *path[1:]) for path, _ in found]
+        # A node is a variable, or else a leaf.
+        nodes_with_paths, self._structure = jax.tree.flatten_with_path(tree, is_leaf=_is_variable)
+        distinct_nodes: list[PyTree] = []
+        distinct_paths = []
+        index_by_variable_id: dict[int, int] = {}
+        self._index_by_position: list[int] = []  # Both tables point into `distinct_nodes`.
+        for path, node in nodes_with_paths:
+            if id(node) in index_by_variable_id:
+                self._index_by_position.append(index_by_variable_id[id(node)])
+                continue
+            if _is_variable(node):
+                index_by_variable_id[id(node)] = len(distinct_nodes)
+            self._index_by_position.append(len(distinct_nodes))
+            distinct_nodes.append(node)
+            distinct_paths.append(path)
+
+        self.variables = [node for node in distinct_nodes if _is_variable(node)]
+        self.arrays, inner_paths, self._remainder = partition(distinct_nodes, _is_array)
+        self.paths = [
+            (*distinct_paths[node_key.idx], *path_in_node)
+            for node_key, *path_in_node in inner_paths
+        ]
 
     @property
     def description(self) -> str:
         """Equal for trees that differ only in their arrays."""
-        return repr((self._structure, self._static))
+        return repr((self._structure, self._remainder.leaves))
 
     def join(self, arrays: Sequence[jax.Array]) -> PyTree:
-        given = iter(arrays)
-        nodes = jax.tree.unflatten(
-            self._inner, [next(given) if x is None else x for x in self._static]
-        )
-        by_key = dict(zip(self._order, nodes, strict=True))
-        return jax.tree.unflatten(self._structure, [by_key[key] for key in self._keys])
+        """A tree like the original, with these arrays in place of its own."""
+        distinct_nodes = self._remainder.filled(arrays)
+        nodes = [distinct_nodes[index] for index in self._index_by_position]
+        return jax.tree.unflatten(self._structure, nodes)
 
 
 class Traced:
-    """`function(*args, **kwargs)` as a jaxpr. The function may itself be a module with weights."""
+    """`function(*args, **kwargs)` as a jaxpr. The function may itself be a module with weights.
+
+    Attributes:
+        arrays: The arrays in the function and its arguments, which are the jaxpr's inputs.
+        closed: The jaxpr, with its constants.
+    """
 
     def __init__(self, function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> None:
         self._given = Split((function, args, kwargs))
         self.arrays = self._given.arrays
-        self.closed = jax.make_jaxpr(self._flat)(*self.arrays)
+        self.closed = jax.make_jaxpr(self._call_on_arrays)(*self.arrays)
 
     @property
     def weight_paths(self) -> list[str | None]:
-        """Each array's path, if it is in the function or, failing that, its first argument."""
-        places = [tuple(getattr(key, "idx", None) for key in p[:2]) for p in self._given.paths]
-        depth = 1 if any(place[0] == 0 for place in places) else 2
-        wanted = (0,) if depth == 1 else (1, 0)
-        pairs = zip(places, self._given.paths, strict=True)
+        """Each array's path among the weights, or `None` if it is not one of them.
+
+        The weights are in the function if that holds any array, and else in its first argument.
+        """
+        paths = self._given.paths
+        is_module = any(_starts_with(path, _PATH_OF_FUNCTION) for path in paths)
+        prefix = _PATH_OF_FUNCTION if is_module else _PATH_OF_FIRST_ARGUMENT
         return [
-            path_name(path[depth:]) if place[:depth] == wanted else None for place, path in pairs
+            path_name(path[len(prefix) :]) if _starts_with(path, prefix) else None for path in paths
         ]
 
-    def _flat(self, *arrays: jax.Array) -> list[jax.Array]:
-        function, args, kwargs = given = self._given.join(arrays)
+    def _call_on_arrays(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Return the arrays in the result, and the new contents of the variables that changed."""
+        given = self._given.join(arrays)
         variables = Split(given).variables
         before = [_content(variable) for variable in variables]
+        function, args, kwargs = given
         result = function(*args, **kwargs)
-        changed = {
-            index: _content(variable)
-            for index, (variable, old) in enumerate(zip(variables, before, strict=True))
-            if _content(variable) is not old
-        }
+        changed = {}
+        for index, variable in enumerate(variables):
+            if _content(variable) is not before[index]:
+                changed[index] = _content(variable)
         self._returned = Split((result, changed))
         return self._returned.arrays
 
     def finish(self, arrays: Sequence[jax.Array]) -> PyTree:
-        """The function's result, with what it did to its arguments' variables done to them too."""
+        """Make the function's result from the jaxpr's, and update the variables that it changed."""
         result, changed = self._returned.join(arrays)
         for index, value in changed.items():
             self._given.variables[index][...] = value
         return result
 
 
-def _content(variable: PyTree) -> PyTree:
-    return next(iter(jax.tree.leaves(variable)), None)
+def _starts_with(path: tuple[object, ...], prefix: tuple[object, ...]) -> bool:
+    return path[: len(prefix)] == prefix

@@ -1,13 +1,12 @@
 """The trainable arrays in a pytree of parameters."""
 
-from collections.abc import Iterator
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from halfstep._arrays.jax import PyTree
 from halfstep.core import checks
+from halfstep.jax._partition import partition
 
 
 def _is_weight(leaf: PyTree) -> bool:
@@ -16,11 +15,10 @@ def _is_weight(leaf: PyTree) -> bool:
 
 
 class Weights:
-    """Parts the weights from other leaves, such as the functions in an Equinox module."""
+    """Separates the weights from other leaves, such as the functions in an Equinox module."""
 
     def __init__(self, params: PyTree) -> None:
-        leaves, self._structure = jax.tree.flatten(params, is_leaf=lambda x: x is None)
-        self._constants = [None if _is_weight(leaf) else leaf for leaf in leaves]
+        self._remainder = partition(params, _is_weight).remainder
 
     def of(self, params: PyTree) -> PyTree:
         """The tree with `None` for all but the weights."""
@@ -28,21 +26,29 @@ class Weights:
 
     def whole(self, weights: PyTree) -> PyTree:
         """The inverse of `of`."""
-        pairs = zip(
-            jax.tree.leaves(weights, is_leaf=lambda x: x is None), self._constants, strict=True
-        )
-        return jax.tree.unflatten(self._structure, [c if w is None else w for w, c in pairs])
-
-
-def named(params: PyTree) -> Iterator[tuple[str, PyTree]]:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        yield jax.tree_util.keystr(path, simple=True, separator="/") or "params", leaf
+        return self._remainder.filled(jax.tree.leaves(weights))
 
 
 def check_weights(params: PyTree) -> None:
-    half = [name for name, leaf in named(params) if getattr(leaf, "dtype", None) == jnp.float16]
-    checks.no_float16_weights(half, "cast them with `.astype(jnp.float16)` inside the loss")
+    """Refuse to train float16 weights, and warn of bfloat16 ones."""
+    checks.no_float16_weights(
+        _names_with_dtype(params, jnp.float16),
+        "cast them with `.astype(jnp.float16)` inside the loss",
+    )
+    checks.warn_of_bfloat16_weights(
+        _names_with_dtype(params, jnp.bfloat16),
+        "cast them with `.astype(jnp.float32)` first, and to half precision inside the loss",
+    )
+
+
+def _names_with_dtype(params: PyTree, dtype: jax.typing.DTypeLike) -> list[str]:
+    names = []
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if getattr(leaf, "dtype", None) == dtype:
+            names.append(jax.tree_util.keystr(path, simple=True, separator="/") or "params")
+    return names
 
 
 def holds_more_than_weights(params: PyTree) -> bool:
+    """Whether `jax.grad` would refuse some leaf of the tree."""
     return not all(_is_weight(leaf) or isinstance(leaf, float) for leaf in jax.tree.leaves(params))
