@@ -181,3 +181,32 @@ def test_value_and_grad_takes_an_equinox_module_as_it_is():
     state = loss_scaled(optax.sgd(1.0), Fixed(4)).init(eqx.filter(model, eqx.is_array))
     expected = jax.tree.map(lambda g: g * 4, eqx.filter_grad(loss)(model, X))
     assert eqx.tree_equal(value_and_grad(loss)(state, model, X)[1], expected)
+
+
+def with_own_batching(function):
+    """The function inside a primitive that the walker does not know."""
+    wrapped = jax.custom_batching.custom_vmap(function)
+    wrapped.def_vmap(lambda size, batched, *args: (jax.vmap(function)(*args), True))
+    return wrapped
+
+
+def test_products_inside_an_unknown_primitive_are_warned_of():
+    unknown = with_own_batching(lambda w, x: x @ w)
+    with pytest.warns(RuntimeWarning, match="`custom_vmap_call`.*stay in float32"):
+        result = autocast(unknown)(W, X)
+    np.testing.assert_array_equal(result, X @ W)
+
+
+@pytest.mark.filterwarnings("error:autocast cannot rewrite")
+@pytest.mark.parametrize(
+    "function",
+    [
+        with_own_batching(lambda w, x: jnp.tanh(w + x)),
+        with_own_batching(autocast(lambda w, x: x @ w)),
+        with_own_batching(lambda w, x: jnp.dot(x, w, precision="highest")),
+        lambda w, x: jax.scipy.sparse.linalg.cg(lambda v: w.T @ (w @ v), x[0], maxiter=2)[0],
+    ],
+    ids=["no product", "half already", "highest", "solver"],
+)
+def test_a_body_that_loses_nothing_by_staying_as_written_is_not_warned_of(function):
+    np.testing.assert_allclose(autocast(function)(W, X), function(W, X), rtol=1e-5)

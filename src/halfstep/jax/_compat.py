@@ -1,7 +1,12 @@
-"""Where JAX's releases differ, and the details of jaxprs that it does not promise to keep."""
+"""Where JAX's releases differ, and the details of jaxprs that it does not promise to keep.
+
+tests/on_jax/test_compat.py fails when one of them moves. It also covers the names of primitives,
+which are in `_operations`, and the names of their parameters.
+"""
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax.extend import core
@@ -13,16 +18,19 @@ reshard = getattr(jax, "reshard", None) or jax.sharding.reshard
 
 def bind(eqn: core.JaxprEqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
     """Evaluate an equation, with those changes to its parameters."""
-    bound: PyTree = eqn.primitive.get_bind_params(eqn.params | changes)
-    functions, bound = bound if isinstance(bound, tuple) else ((), bound)  # A tuple in JAX 0.7.
+    params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
+    functions = ()
+    if isinstance(params, tuple):  # As in JAX 0.7.
+        functions, params = params
     with eqn.ctx.manager:
-        result = eqn.primitive.bind(*functions, *args, **bound)
+        result = eqn.primitive.bind(*functions, *args, **params)
     return result if eqn.primitive.multiple_results else [result]
 
 
 def jaxprs_in(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
-    module: PyTree = core if hasattr(core, "jaxprs_in_params") else jax.core
-    return [*module.jaxprs_in_params(eqn.params)]
+    """The bodies of an equation: those of a call, a loop, its branches and so on."""
+    module: Any = core if hasattr(core, "jaxprs_in_params") else jax.core
+    return list(module.jaxprs_in_params(eqn.params))
 
 
 def scopes(eqn: core.JaxprEqn) -> list[str]:
@@ -31,19 +39,26 @@ def scopes(eqn: core.JaxprEqn) -> list[str]:
     return [entry.name for entry in stack if type(entry).__name__ == "Scope"]
 
 
-def scan_parts(eqn: PyTree) -> tuple[int, int]:
+def scan_parts(eqn: Any) -> tuple[int, int]:
     """Where a scan's carry begins and ends among its operands. The parameters for that vary.
 
-    The operands that follow are stacks, which have one more dimension than the body sees.
+    The operands are constants, the carry and stacks, and the results are the carry and stacks.
+    Only a stack has one more dimension than the body sees.
     """
     body = eqn.params["jaxpr"]
-    stop = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.invars, body.in_avals, strict=True))
-    kept = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.outvars, body.out_avals, strict=True))
-    return stop - kept, stop
+    stop = _count_unstacked(eqn.invars, body.in_avals)
+    carry_size = _count_unstacked(eqn.outvars, body.out_avals)
+    return stop - carry_size, stop
+
+
+def _count_unstacked(variables: Sequence[Any], types_in_body: Sequence[Any]) -> int:
+    pairs = zip(variables, types_in_body, strict=True)
+    return sum(variable.aval.ndim == in_body.ndim for variable, in_body in pairs)
 
 
 def shard_map_like(eqn: core.JaxprEqn, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    params: PyTree = eqn.params
+    """Map `function` over the shards as that `shard_map` equation maps its own body."""
+    params: Any = eqn.params
     return jax.shard_map(
         function,
         mesh=params["mesh"],
@@ -55,7 +70,10 @@ def shard_map_like(eqn: core.JaxprEqn, function: Callable[..., PyTree]) -> Calla
 
 
 def is_written_by_jax(jaxpr: core.Jaxpr) -> bool:
-    """If so, it comes from a cache, and its tracebacks are those of its first use."""
+    """Whether it is a function of JAX's own.
+
+    Such a jaxpr comes from a cache, and its tracebacks are those of its first use.
+    """
     source = jaxpr.debug_info.func_filename or ""
     return source.startswith(jax.__path__[0] + os.sep)
 
@@ -63,4 +81,6 @@ def is_written_by_jax(jaxpr: core.Jaxpr) -> bool:
 def frames(eqn: core.JaxprEqn) -> list[tuple[str, int]]:
     """The file and line of each call that led to the equation, the innermost first."""
     traceback = eqn.source_info.traceback
-    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+    if not traceback:
+        return []
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames]

@@ -1,4 +1,4 @@
-"""`autocast`, and the same with a plan."""
+"""`autocast`, and the repair of a function, which is `autocast` with a plan."""
 
 import difflib
 import functools
@@ -41,44 +41,58 @@ def autocast(fun: Function, *, dtype: Any = jnp.float16, float32: Collection[str
 
 def _dtype_to_try(traced: Traced) -> Any:
     """float16, or `None` for a function that was cast by hand, which is run as it is written."""
-    products = filter(_operations.is_product, _operations.everywhere_in(traced.closed.jaxpr))
-    by_hand = any(eqn.invars[0].aval.dtype == jnp.float16 for eqn in products)
-    return None if by_hand else jnp.dtype("float16")
+    for eqn in _operations.everywhere_in(traced.closed.jaxpr):
+        if _operations.is_product(eqn) and eqn.invars[0].aval.dtype == jnp.float16:
+            return None
+    return jnp.dtype("float16")
 
 
 class Mixing(NamedTuple):
-    """How to rewrite a function: the dtype of its products, and what stays in float32."""
+    """How to rewrite a function.
+
+    Attributes:
+        dtype: Chooses the dtype of a traced function's products. `None` leaves them as written.
+        float32: The layers and operations that stay in float32.
+    """
 
     dtype: Callable[[Traced], Any]
     float32: tuple[str, ...] = ()
 
     @classmethod
     def in_dtype(cls, dtype: Any) -> "Mixing":
-        """For `None`, the products stay as they are written."""
-        if dtype is not None and jnp.dtype(dtype) not in _operations.HALVES:
+        """Run products in `dtype`. For `None`, they stay as they are written."""
+        chosen = None if dtype is None else jnp.dtype(dtype)
+        if chosen is not None and chosen not in _operations.HALVES:
             raise ValueError(
                 f"`dtype` must be jnp.float16 or jnp.bfloat16. Received: dtype={dtype!r}"
             )
-        return cls(lambda _: None if dtype is None else jnp.dtype(dtype))
+        return cls(lambda _: chosen)
 
     def keeping(self, names: Collection[str]) -> "Mixing":
-        return self._replace(float32=tuple(dict.fromkeys((*self.float32, *names))))
+        """The same, with those layers in float32 as well."""
+        without_repeats = dict.fromkeys((*self.float32, *names))
+        return self._replace(float32=tuple(without_repeats))
 
     def of(self, fun: Function) -> Function:
+        """The rewritten function. It traces `fun` each time that it is called."""
+
         @functools.wraps(fun, updated=())
         def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
             traced = Traced(fun, args, kwargs)
-            results = evaluate(traced, caster := Caster(self.dtype(traced), self.float32))
-            _check_names(self.float32, caster.met)
-            return traced.finish([*map(jnp.asarray, results)])
+            caster = Caster(self.dtype(traced), self.float32)
+            results = evaluate(traced, caster)
+            _check_names(self.float32, caster.names_met)
+            return traced.finish([jnp.asarray(result) for result in results])
 
         return mixed
 
 
 TO_TRY = Mixing(_dtype_to_try)
+"""The mixing for a diagnosis or a repair, where the user names no dtype."""
 
 
 def apply(fun: Function, plan: Plan) -> Function:
+    """The function in mixed precision, with the plan's layers in float32."""
     if not callable(fun):
         raise TypeError(
             "In JAX, `repair` takes the loss function, and not its parameters: "
@@ -88,28 +102,37 @@ def apply(fun: Function, plan: Plan) -> Function:
 
 
 def carried_plan(fun: Function) -> None:
+    """A function has no file or config to carry a plan in."""
     return None
 
 
 def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
-    pairs = zip(traced.arrays, traced.weight_paths, strict=True)
-    args = [Value(jnp.asarray(array), path, array.ndim) for array, path in pairs]
-    results, jaxpr = caster.call(traced.closed, args, Place()), traced.closed.jaxpr
-    return [
-        # A repaired loss may not fit the half precision that it was written in.
-        value.cast(caster.carried_dtype(v.aval.dtype) if not v.aval.shape else v.aval.dtype)
-        if _operations.is_float(v)
-        else value.array
-        for value, v in zip(results, jaxpr.outvars, strict=True)
+    """Run a traced function under `caster`, and cast its results back to their own dtypes."""
+    args = [
+        Value(jnp.asarray(array), weight=path, rank=array.ndim)
+        for array, path in zip(traced.arrays, traced.weight_paths, strict=True)
     ]
+    values = caster.call(traced.closed, args, Place())
+    results = []
+    for value, variable in zip(values, traced.closed.jaxpr.outvars, strict=True):
+        if not _operations.is_float(variable):
+            results.append(value.array)
+        elif variable.aval.shape:
+            results.append(value.cast(variable.aval.dtype))
+        else:  # A repaired loss may not fit the half precision that it was written in.
+            results.append(value.cast(caster.carried_dtype(variable.aval.dtype)))
+    return results
 
 
-def _check_names(float32: tuple[str, ...], met: set[str]) -> None:
-    if missing := [name for name in float32 if name not in met]:
-        close = difflib.get_close_matches(missing[0], met)
-        message = f"This function has no layer {missing[0]!r} to keep in float32." + (
-            f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-        )
-        if len(missing) == len(float32):
-            raise ValueError(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=3)  # It may run only in training.
+def _check_names(float32: tuple[str, ...], names_met: set[str]) -> None:
+    """Raise if none of the names in `float32` was met, and warn if only some were."""
+    missing = [name for name in float32 if name not in names_met]
+    if not missing:
+        return
+    message = f"This function has no layer {missing[0]!r} to keep in float32."
+    similar = difflib.get_close_matches(missing[0], names_met)
+    if similar:
+        message += f" Did you mean {' or '.join(map(repr, similar))}?"
+    if len(missing) == len(float32):
+        raise ValueError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=3)  # The layer may run only in training.

@@ -1,14 +1,13 @@
 """Evaluates a jaxpr one operation at a time, through its control flow and custom derivatives.
 
 What becomes of each operation is up to a subclass, and so is the dtype in which values cross
-a loop or a branch. Autocast and the diagnosis both run on this.
+a loop or a branch. Autocast, the diagnosis and the gating of updates all run on this.
 """
 
-import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +15,36 @@ from jax.extend import core, source_info_util
 
 from halfstep._arrays.jax import PyTree
 from halfstep.jax import _compat, _custom, _operations
+from halfstep.jax._feeding import Feeding, Flags
+from halfstep.jax._operations import Atom, Closed, Equation
 
-Equation: TypeAlias = Any
-Closed: TypeAlias = Any  # A jaxpr, with or without constants.
+# A parameter with one of these names belongs to the layer that the rest of its path names.
+_NAMES_WITHIN_A_LAYER = ("kernel", "bias", "weight", "w", "b", "scale", "embedding")
 
-_OF_A_LAYER = ("kernel", "bias", "weight", "w", "b", "scale", "embedding")
+_EQUINOX_SCOPE_PREFIX = "eqx."  # Equinox names its scopes for classes, and not for layers.
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """An array, whose dtype may not be the one that the jaxpr has for it."""
+    """An array, whose dtype may not be the one that the jaxpr has for it.
+
+    Attributes:
+        array: The array.
+        weight: The path of the parameter that it is, even if reshaped or cast.
+        rank: If it is an argument or a modest constant, its rank before any broadcasting.
+    """
 
     array: Any
-    weight: str | None = None  # The path of the parameter that it is, reshaped or cast.
-    rank: int | None = None  # If it is an argument or a modest constant: before broadcasting.
+    weight: str | None = None
+    rank: int | None = None
 
     def cast(self, dtype: Any) -> Any:
+        """The array in that dtype."""
         if jnp.result_type(self.array) == dtype:
             return self.array
-        return (
-            self._widened
-            if dtype == jnp.float32
-            else jax.lax.convert_element_type(self.array, dtype)
-        )
+        if dtype == jnp.float32:
+            return self._widened
+        return jax.lax.convert_element_type(self.array, dtype)
 
     @functools.cached_property
     def _widened(self) -> Any:
@@ -46,10 +52,28 @@ class Value:
         return jax.lax.convert_element_type(self.array, jnp.float32)
 
     def like(self, array: Any) -> "Value":
-        """The same inside a loop or another trace, or one row of it."""
-        return Value(
-            array, self.weight, None if self.rank is None else min(self.rank, jnp.ndim(array))
-        )
+        """The value for `array`, which is this one inside another trace, or one row of it."""
+        rank = None if self.rank is None else min(self.rank, jnp.ndim(array))
+        return Value(array, self.weight, rank)
+
+
+def arrays_of(values: Iterable[Value]) -> list[jax.Array]:
+    """The arrays, in the dtypes that they have now."""
+    return [value.array for value in values]
+
+
+def values_of(arrays: Iterable[jax.Array]) -> list[Value]:
+    """Values for arrays whose origin is not known."""
+    return [Value(array) for array in arrays]
+
+
+def _values_like(originals: Sequence[Value], arrays: Sequence[jax.Array]) -> list[Value]:
+    return [value.like(array) for value, array in zip(originals, arrays, strict=True)]
+
+
+def _fresh(values: Sequence[Value]) -> list[Value]:
+    """Copies for use inside a loop. A cast that is cached there must not outlive its trace."""
+    return [value.like(value.array) for value in values]
 
 
 class Place(NamedTuple):
@@ -57,172 +81,221 @@ class Place(NamedTuple):
 
     scopes: tuple[str, ...] = ()
     caller: Equation = None  # The user's call, inside a function of JAX's own.
-    feeds: tuple[bool, ...] = ()  # For each result, whether cheap operations lead it to a product.
+    feeds: Flags = ()  # For each result, whether cheap operations lead it to a product.
     steps: tuple[int, ...] = ()  # Of the loops around it, where those are run step by step.
 
     def name(self, eqn: Equation, args: Sequence[Value]) -> str:
-        """Its name scope or, where there is none, the path of its parameters; and then its own."""
-        path = next((value.weight for value in args if value.weight), "")
-        owner, _, last = path.rpartition("/")
-        layer = self.scopes or [owner if owner and last in _OF_A_LAYER else path]
-        return "/".join(filter(None, (*layer, eqn.primitive.name)))
+        """The operation's name scope or else the path of its parameters, and then its own name."""
+        layer = self.scopes or (_layer_of_weights(args),)
+        parts = (*layer, eqn.primitive.name)
+        return "/".join(part for part in parts if part)
 
     def within(self, eqn: Equation, args: Sequence[Value]) -> "Place":
-        """For a body that the diagnosis sees as one operation, and that a plan names so."""
+        """The place for a body that the diagnosis and a plan treat as one operation."""
         return self._replace(scopes=(self.name(eqn, args),))
 
 
-class Walker(abc.ABC):
-    def __init__(self) -> None:
-        self._feeding = _operations.Feeding()
+def _layer_of_weights(args: Sequence[Value]) -> str:
+    """The layer that owns the first weight among `args`, or "" if there is none."""
+    path = next((value.weight for value in args if value.weight), "")
+    owner, _, last = path.rpartition("/")
+    return owner if owner and last in _NAMES_WITHIN_A_LAYER else path
 
-    @abc.abstractmethod
-    def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]: ...
 
-    @abc.abstractmethod
-    def carried_dtype(self, dtype: Any) -> Any:
-        """The dtype in which a value of that one crosses a loop, a branch or a custom rule."""
-
-    def call(self, closed: Closed, args: Sequence[Value], place: Place) -> list[Value]:
-        jaxpr, constants = _operations.opened(closed), getattr(closed, "consts", ())
-        given = (*(Value(x, rank=jnp.ndim(x)) for x in constants), *args)
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
-        feeding = self._feeding.of(jaxpr, place.feeds)
-        last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
-        last_use |= {v: None for v in jaxpr.outvars if isinstance(v, core.Var)}
-
-        def read(v: Any) -> Value:
-            if not isinstance(v, core.Literal):
-                return values[v]
-            return Value(v.val, rank=0 if _operations.is_modest(v.val) else None)
-
-        for eqn in jaxpr.eqns:
-            named = (name for name in _compat.scopes(eqn) if not name.startswith("eqx."))
-            feeds = tuple(v in feeding for v in eqn.outvars)
-            here = place._replace(scopes=(*place.scopes, *named), feeds=feeds)
-            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            traceback = (place.caller or eqn).source_info.traceback
-            with source_info_util.user_context(traceback, name_stack=names):
-                results = self._evaluate(eqn, [*map(read, eqn.invars)], here)
-            values.update(zip(eqn.outvars, results, strict=True))
-            for v in eqn.invars:  # Outside `jit`, these hold memory.
-                if isinstance(v, core.Var) and last_use[v] is eqn:
-                    values.pop(v, None)
-        return [*map(read, jaxpr.outvars)]
-
-    def _evaluate(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        name, bodies = eqn.primitive.name, _compat.jaxprs_in(eqn)
-        if not bodies:
-            return self.operation(eqn, args, place)
-        is_jaxs_own = name in _operations.CALLS and _compat.is_written_by_jax(bodies[0])
-        if is_jaxs_own and place.caller is None:
-            place = place._replace(caller=eqn)
-        handlers = {
-            **dict.fromkeys(_operations.CALLS, self._inline),
-            **dict.fromkeys(_operations.CHECKPOINTS, self.checkpoint),
-            **dict.fromkeys(_operations.CUSTOM, self.custom),
-            "scan": self.scan,
-            "while": self.while_loop,
-            "cond": self.cond,
-            "shard_map": self.shard_map,
-        }
-        return handlers.get(name, self.operation)(eqn, args, place)
-
-    def _inline(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        results = self.call(_operations.body_of(eqn), args, place)
-        for index, sharding in enumerate(eqn.params.get("out_shardings", ())):
-            if isinstance(sharding, jax.NamedSharding):
-                results[index] = Value(
-                    jax.lax.with_sharding_constraint(results[index].array, sharding)
-                )
-        return results
-
-    def carried(self, values: Sequence[Value], variables: Sequence[Any]) -> list[Any]:
-        pairs = zip(values, variables, strict=True)
-        return [
-            value.cast(self.carried_dtype(v.aval.dtype)) if _operations.is_float(v) else value.array
-            for value, v in pairs
-        ]
-
-    def _function(
-        self, body: Closed, args: Sequence[Value], place: Place
-    ) -> Callable[..., list[Value]]:
-        """The body as a function of arrays that stand for `args`."""
-        return lambda *arrays: self.call(body, [*map(Value.like, args, arrays)], place)
-
-    def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        body, params = self._function(eqn.params["jaxpr"], args, place), eqn.params
-        checkpointed = jax.checkpoint(
-            lambda *arrays: _arrays(body(*arrays)),
-            prevent_cse=params["prevent_cse"] is not False,
-            policy=params["policy"],
-        )
-        return [*map(Value, checkpointed(*_arrays(args)))]
-
-    def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        body = self._function(eqn.params["jaxpr"], args, place.within(eqn, args))
-        mapped = _compat.shard_map_like(eqn, lambda *arrays: _arrays(body(*arrays)))
-        return [*map(Value, mapped(*_arrays(args)))]
-
-    def cond(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        def branch(body: Closed, *arrays: jax.Array) -> list[jax.Array]:
-            return self.carried(self._function(body, args[1:], place)(*arrays), eqn.outvars)
-
-        branches = [functools.partial(branch, body) for body in eqn.params["branches"]]
-        if eqn.params.get("branches_platforms"):  # Only the lowering can choose among these.
-            return self.operation(eqn, args, place)
-        return [*map(Value, self.switch(args[0].array, branches, *_arrays(args[1:])))]
-
-    def while_loop(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        params, inside = eqn.params, place._replace(feeds=())
-        split = params["cond_nconsts"]
-        start = split + params["body_nconsts"]
-
-        def run(name: str, constants: list[Value], carry: list[jax.Array]) -> list[Value]:
-            given = [*(value.like(value.array) for value in constants), *map(Value, carry)]
-            return self.call(params[name], given, inside)
-
-        carry = self.repeat(
-            lambda carry: run("cond_jaxpr", args[:split], carry)[0].array,
-            lambda carry: self.carried(run("body_jaxpr", args[split:start], carry), eqn.outvars),
-            self.carried(args[start:], eqn.outvars),
-        )
-        return [*map(Value, carry)]
-
-    def scan(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        (start, stop), params = _compat.scan_parts(eqn), eqn.params
-        carries = eqn.invars[start:stop]
-        inside = place._replace(feeds=self._feeding.around(eqn, place.feeds))
-
-        def body(carry: list[jax.Array], row: list[jax.Array], *step: int) -> PyTree:
-            constants = (value.like(value.array) for value in args[:start])
-            given = [*constants, *map(Value, carry), *map(Value.like, args[stop:], row)]
-            results = self.call(params["jaxpr"], given, inside._replace(steps=place.steps + step))
-            return self.carried(results[: len(carry)], carries), _arrays(results[len(carry) :])
-
-        options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacks = self.sweep(
-            body, self.carried(args[start:stop], carries), _arrays(args[stop:]), **options
-        )
-        return [*map(Value, (*carry, *stacks))]
+class Walker:
+    """Evaluates a jaxpr as it is written, unless a subclass says otherwise."""
 
     # The diagnosis replaces these three with Python's own control flow.
     switch: Callable[..., PyTree] = staticmethod(jax.lax.switch)
     repeat: Callable[..., PyTree] = staticmethod(jax.lax.while_loop)
     sweep: Callable[..., PyTree] = staticmethod(jax.lax.scan)
 
+    def __init__(self) -> None:
+        self._feeding = Feeding()
+
+    def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Evaluate an equation that has no body, or whose body is not walked."""
+        return values_of(_compat.bind(eqn, arrays_of(args)))
+
+    def carried_dtype(self, dtype: Any) -> Any:
+        """The dtype in which a value of that one crosses a loop, a branch or a custom rule."""
+        return dtype
+
+    def carried(self, values: Sequence[Value], variables: Sequence[Atom]) -> list[Any]:
+        """The arrays of `values`, in the dtypes in which `variables` are carried."""
+        arrays = []
+        for value, variable in zip(values, variables, strict=True):
+            if _operations.is_float(variable):
+                arrays.append(value.cast(self.carried_dtype(variable.aval.dtype)))
+            else:
+                arrays.append(value.array)
+        return arrays
+
+    def call(self, closed: Closed, args: Sequence[Value], place: Place) -> list[Value]:
+        """Evaluate a jaxpr, with its own constants."""
+        constants = [Value(x, rank=jnp.ndim(x)) for x in getattr(closed, "consts", ())]
+        return self.walk(_operations.opened(closed), [*constants, *args], place)
+
+    def walk(self, jaxpr: Any, inputs: Sequence[Value], place: Place) -> list[Value]:
+        """Evaluate a jaxpr, given its constants and then its arguments."""
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
+        feeding = self._feeding.variables(jaxpr, place.feeds)
+        last_use = _last_uses(jaxpr)
+
+        def read(atom: Atom) -> Value:
+            if isinstance(atom, core.Literal):
+                return Value(atom.val, rank=0 if _operations.is_modest(atom.val) else None)
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            feeds = tuple(variable in feeding for variable in eqn.outvars)
+            here = place._replace(scopes=(*place.scopes, *_layer_scopes(eqn)), feeds=feeds)
+            name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            traceback = (place.caller or eqn).source_info.traceback
+            with source_info_util.user_context(traceback, name_stack=name_stack):
+                results = self.equation(eqn, [read(atom) for atom in eqn.invars], here)
+            values.update(zip(eqn.outvars, results, strict=True))
+            for atom in eqn.invars:  # Outside `jit`, these hold memory.
+                if isinstance(atom, core.Var) and last_use[atom] is eqn:
+                    values.pop(atom, None)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Hand the equation to the method for its kind."""
+        name = eqn.primitive.name
+        if not _compat.jaxprs_in(eqn):
+            return self.operation(eqn, args, place)
+        if name in _operations.CALLS:
+            return self._inline(eqn, args, place)
+        if name in _operations.CHECKPOINTS:
+            return self.checkpoint(eqn, args, place)
+        if name in _operations.CUSTOM:
+            return self.custom(eqn, args, place)
+        if name == "scan":
+            return self.scan(eqn, args, place)
+        if name == "while":
+            return self.while_loop(eqn, args, place)
+        if name == "cond":
+            return self.cond(eqn, args, place)
+        if name == "shard_map":
+            return self.shard_map(eqn, args, place)
+        return self.operation(eqn, args, place)
+
+    def _inline(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Walk the body of a call in its place, and keep the shardings that it gives."""
+        body = _operations.body_of(eqn)
+        if place.caller is None and _compat.is_written_by_jax(_operations.opened(body)):
+            place = place._replace(caller=eqn)
+        results = self.call(body, args, place)
+        for index, sharding in enumerate(eqn.params.get("out_shardings", ())):
+            if isinstance(sharding, jax.NamedSharding):
+                placed = jax.lax.with_sharding_constraint(results[index].array, sharding)
+                results[index] = Value(placed)
+        return results
+
+    def _as_function(
+        self, body: Closed, args: Sequence[Value], place: Place
+    ) -> Callable[..., list[jax.Array]]:
+        """The body as a function of arrays that stand for `args`."""
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            return arrays_of(self.call(body, _values_like(args, arrays), place))
+
+        return function
+
+    def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Walk the body of a `jax.checkpoint`, inside a new one."""
+        checkpointed = jax.checkpoint(
+            self._as_function(eqn.params["jaxpr"], args, place),
+            prevent_cse=eqn.params["prevent_cse"] is not False,
+            policy=eqn.params["policy"],
+        )
+        return values_of(checkpointed(*arrays_of(args)))
+
+    def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Walk the body of a `jax.shard_map`, inside a new one."""
+        body = self._as_function(eqn.params["jaxpr"], args, place.within(eqn, args))
+        mapped = _compat.shard_map_like(eqn, body)
+        return values_of(mapped(*arrays_of(args)))
+
+    def cond(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Walk the branches of a `cond` or a `switch`."""
+        if eqn.params.get("branches_platforms"):  # Only the lowering can choose among these.
+            return self.operation(eqn, args, place)
+        index, *operands = args
+
+        def branch(body: Closed, *arrays: jax.Array) -> list[jax.Array]:
+            results = self.call(body, _values_like(operands, arrays), place)
+            return self.carried(results, eqn.outvars)
+
+        branches = [functools.partial(branch, body) for body in eqn.params["branches"]]
+        return values_of(self.switch(index.array, branches, *arrays_of(operands)))
+
+    def while_loop(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Walk a `while_loop`. Its operands are the test's constants, the body's, and the carry."""
+        body_start = eqn.params["cond_nconsts"]
+        carry_start = body_start + eqn.params["body_nconsts"]
+        inside = place._replace(feeds=())
+
+        def test(carry: list[jax.Array]) -> jax.Array:
+            given = [*_fresh(args[:body_start]), *values_of(carry)]
+            [goes_on] = self.call(eqn.params["cond_jaxpr"], given, inside)
+            return goes_on.array
+
+        def body(carry: list[jax.Array]) -> list[jax.Array]:
+            given = [*_fresh(args[body_start:carry_start]), *values_of(carry)]
+            results = self.call(eqn.params["body_jaxpr"], given, inside)
+            return self.carried(results, eqn.outvars)
+
+        first_carry = self.carried(args[carry_start:], eqn.outvars)
+        return values_of(self.repeat(test, body, first_carry))
+
+    def scan(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Walk a `scan`. Its operands are constants, the carry, and stacks of rows."""
+        start, stop = _compat.scan_parts(eqn)
+        constants = args[:start]
+        stacks = args[stop:]
+        carry_variables = eqn.invars[start:stop]
+        feeds = self._feeding.results_of_scan_body(eqn, place.feeds)
+
+        def body(carry: list[jax.Array], rows: list[jax.Array], *step: int) -> PyTree:
+            given = [*_fresh(constants), *values_of(carry), *_values_like(stacks, rows)]
+            inside = place._replace(feeds=feeds, steps=place.steps + step)
+            results = self.call(eqn.params["jaxpr"], given, inside)
+            new_carry = self.carried(results[: len(carry)], carry_variables)
+            return new_carry, arrays_of(results[len(carry) :])
+
+        first_carry = self.carried(args[start:stop], carry_variables)
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        last_carry, new_stacks = self.sweep(body, first_carry, arrays_of(stacks), **options)
+        return values_of([*last_carry, *new_stacks])
+
     def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        """A function with its own derivative. That is traced when it is needed, and walked too."""
-        layer = place.within(eqn, args)._replace(feeds=())
+        """Walk a function with its own derivative. That is walked too, once it is needed."""
+        inside = place.within(eqn, args)._replace(feeds=())
 
         def walk(closed: Closed, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-            values = [*map(Value.like, args, arrays), *map(Value, arrays[len(args) :])]
-            return self.carried(
-                self.call(closed, values, layer), _operations.opened(closed).outvars
-            )
+            primals = _values_like(args, arrays[: len(args)])
+            derivatives = values_of(arrays[len(args) :])
+            results = self.call(closed, [*primals, *derivatives], inside)
+            return self.carried(results, _operations.opened(closed).outvars)
 
-        return [*map(Value, _custom.rebuilt(eqn, walk)(*self.carried(args, eqn.invars)))]
+        function = _custom.rebuilt(eqn, walk)
+        return values_of(function(*self.carried(args, eqn.invars)))
 
 
-def _arrays(values: Sequence[Value]) -> list[jax.Array]:
-    return [value.array for value in values]
+def _last_uses(jaxpr: core.Jaxpr) -> dict[Atom, Equation]:
+    """The last equation that reads each variable. For the jaxpr's results it is `None`."""
+    last_use: dict[Atom, Equation] = {}
+    for eqn in jaxpr.eqns:
+        for atom in eqn.invars:
+            if isinstance(atom, core.Var):
+                last_use[atom] = eqn
+    for atom in jaxpr.outvars:
+        if isinstance(atom, core.Var):
+            last_use[atom] = None
+    return last_use
+
+
+def _layer_scopes(eqn: Equation) -> list[str]:
+    return [name for name in _compat.scopes(eqn) if not name.startswith(_EQUINOX_SCOPE_PREFIX)]
