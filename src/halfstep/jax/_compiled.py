@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,10 +11,39 @@ from halfstep._arrays.jax import PyTree
 from halfstep.step.engine import Batch
 
 
+class _ArrayKind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool
+    sharding: jax.sharding.Sharding
+
+
+class _BatchKind(NamedTuple):
+    """All about a batch that an executable depends on."""
+
+    structure: Any
+    arrays: tuple[_ArrayKind, ...]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "_BatchKind":
+        leaves, structure = jax.tree.flatten(batch)
+        arrays = [_ArrayKind(x.shape, x.dtype, jax.typeof(x).weak_type, x.sharding) for x in leaves]
+        return cls(structure, tuple(arrays))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{array.dtype}{list(array.shape)}" for array in self.arrays)
+
+
 class Compiled:
     """Compiles `function(state, batch)` ahead of time, once for each kind of batch.
 
     An executable refuses state whose sharding has drifted, where `jit` would quietly compile again.
+
+    Args:
+        function: The function to compile.
+        mesh: The mesh to compile it under, if any.
+        warn: Whether to warn of each compilation after the first.
+        **options: For `jax.jit`.
     """
 
     def __init__(
@@ -24,31 +53,30 @@ class Compiled:
         warn: bool,
         **options: Any,
     ) -> None:
-        self._jitted, self._mesh, self._warn = jax.jit(function, **options), mesh, warn
-        self.executables: dict[Any, Any] = {}
+        self._jitted = jax.jit(function, **options)
+        self._mesh = mesh
+        self._warn = warn
+        self.executables: dict[_BatchKind, jax.stages.Compiled] = {}
 
     def __call__(self, state: PyTree, batch: Batch) -> PyTree:
-        return self.executable_for(state, batch)(state, batch)
+        executable = self.executable_for(state, batch)
+        return executable(state, batch)
 
     def executable_for(self, state: PyTree, batch: Batch) -> jax.stages.Compiled:
-        leaves, structure = jax.tree.flatten(batch)
-        kind = (
-            structure,
-            *((x.shape, x.dtype, jax.typeof(x).weak_type, x.sharding) for x in leaves),
-        )
-        if kind not in self.executables:
-            with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
-                executable = self._jitted.lower(state, batch).compile()
-            if self.executables and self._warn:
-                warnings.warn(
-                    f"The step was recompiled, for a batch of {_describe(kind)} after one of "
-                    f"{_describe(next(reversed(self.executables)))}. Give all batches the same "
-                    "structure, shapes and dtypes: pad them, or drop the last.",
-                    stacklevel=3,
-                )
-            self.executables[kind] = executable
-        return self.executables[kind]
-
-
-def _describe(kind: PyTree) -> str:
-    return ", ".join(f"{dtype}{list(shape)}" for shape, dtype, *_ in kind[1:])
+        """The executable for batches like this one, which is compiled now if there is none."""
+        kind = _BatchKind.of(batch)
+        executable = self.executables.get(kind)
+        if executable is not None:
+            return executable
+        with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
+            executable = self._jitted.lower(state, batch).compile()
+        if self.executables and self._warn:
+            previous_kind = list(self.executables)[-1]
+            warnings.warn(
+                f"The step was recompiled, for a batch of {kind} after one of {previous_kind}. "
+                "Give all batches the same structure, shapes and dtypes: pad them, or drop the "
+                "last.",
+                stacklevel=3,
+            )
+        self.executables[kind] = executable
+        return executable
