@@ -62,7 +62,9 @@ def diagnose(
         loss_fn = loss_fn or own_loss_fn
     if any(cls.__module__ == "transformers.trainer" for cls in type(model).__mro__):
         batch = model.get_train_dataloader() if batch is None else batch  # type: ignore[attr-defined]
-        model, own_loss_fn = importlib.import_module("halfstep.torch._compat").subject_of(model)
+        model, own_loss_fn = importlib.import_module(
+            "halfstep.integrations.transformers_loss"
+        ).subject_of(model)
         loss_fn = loss_fn or own_loss_fn
     if batch is None:
         raise TypeError("`diagnose` needs a batch. Only a Transformers trainer brings its own.")

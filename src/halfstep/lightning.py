@@ -17,18 +17,18 @@ with _extras.frameworks_for("lightning"):
     from lightning.pytorch import LightningModule, plugins
     from torch import Tensor, nn
     from torch.optim import Optimizer
-    from torchmetrics import Metric
 
-    from halfstep._arrays import torch as arrays
-    from halfstep.torch import _compat
-    from halfstep.torch._counters import uncounted
-    from halfstep.torch._engine import loss_and_logs
+    from halfstep.integrations import lightning as internals
+    from halfstep.integrations.lightning_steps import AutomaticSteps
     from halfstep.torch._guard import Guard
     from halfstep.torch._manual import ManualSteps
+    from halfstep.torch._scaler_view import ScalerView
 
 __all__ = ["Precision"]
 
 _Method = Callable[..., Any]
+
+_STOCK_PLUGIN = plugins.MixedPrecision.__qualname__  # A checkpoint files a plugin's state so.
 
 
 class Precision(plugins.Precision):
@@ -44,169 +44,140 @@ class Precision(plugins.Precision):
     """
 
     precision = "16-mixed"
-    _module: LightningModule
+
+    # These are set from `connect` to `teardown`. Of the last two, at most one is.
+    _module: LightningModule | None = None
+    _automatic: AutomaticSteps | None = None
+    _manual: ManualSteps | None = None
 
     def __init__(self, *, rule: Rule | None = None, retries: int = 0, heal: bool = False) -> None:
         super().__init__()
         self._guard = Guard(rule, retries, heal, alarms.LIGHTNING)
-        self._manual: ManualSteps | None = None
-        self._undo, self._is_replaying = contextlib.ExitStack(), False
+        self._undo = contextlib.ExitStack()
 
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
         return self._guard.status()
 
+    @property
+    def scaler(self) -> ScalerView:
+        """Has `get_scale`, `unscale_` and `state_dict`, as the stock plugin's scaler does."""
+        return _Scaler(self._guard, self._manual, self.load_state_dict)
+
+    @property
+    def device(self) -> str:
+        """The type of the device that autocast is for."""
+        if self._module is None:
+            return "cuda" if torch.cuda.is_available() else "cpu"
+        return self._module.device.type
+
+    # Setting up
+
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> Any:
-        inner = (m for m in model.modules() if isinstance(m, LightningModule))
-        module = self._module = next(inner)
-        self._guard.forget_step()
-        self._undo.close()
-        if module.trainer.state.fn == "fit":
-            self._refuse_what_cannot_be_guarded(optimizers)
-            self._manual = (
-                None
-                if module.automatic_optimization
-                else ManualSteps(self._guard, module, optimizers)
-            )
-            self._override(
-                "training_step", self._training_step if self._manual is None else self._manual_step
-            )
-            self._override("lr_scheduler_step", self._scheduler_step)
+        self.teardown()
+        module = next(m for m in model.modules() if isinstance(m, LightningModule))
+        self._module = module
+        if module.trainer.state.fn != "fit":
+            return model, optimizers, lr_schedulers
+        self._refuse_what_cannot_be_guarded(module, optimizers)
+        if module.automatic_optimization:
+            self._automatic = AutomaticSteps(self._guard, module)
+            self._override(module, "training_step", self._automatic.training_step)
+            self._override(module, "lr_scheduler_step", self._automatic.lr_scheduler_step)
+            self._override(module, "on_train_batch_end", self._automatic.on_train_batch_end)
+        else:
+            self._manual = ManualSteps(self._guard.scaler, module, optimizers)
+            self._override(module, "training_step", self._manual_step)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        self._undo.close()
-        vars(self).pop("_module", None)
+        automatic = self._automatic
+        self._module = None
+        self._automatic = None
+        self._manual = None
+        with self._undo:
+            if automatic is not None:
+                automatic.abandon_step()
 
-    def _override(self, name: str, hook: _Method) -> None:
-        method = getattr(self._module, name)
+    def _override(self, module: LightningModule, name: str, hook: _Method) -> None:
+        method = getattr(module, name)
         wrapper = functools.wraps(method)(functools.partial(hook, method))
-        self._undo.enter_context(_patching.method_replaced(self._module, name, wrapper))
+        self._undo.enter_context(_patching.method_replaced(module, name, wrapper))
 
-    def _refuse_what_cannot_be_guarded(self, optimizers: list[Optimizer]) -> None:
-        module, options = self._module, self._guard.options
+    def _refuse_what_cannot_be_guarded(
+        self, module: LightningModule, optimizers: list[Optimizer]
+    ) -> None:
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
             raise ValueError("LBFGS runs the step again by itself, so its loss cannot be scaled.")
-        takes_iterator = "dataloader_iter" in inspect.signature(module.training_step).parameters
-        if (options.retries or options.heal) and (
-            takes_iterator or not module.automatic_optimization
-        ):
-            why = "takes its own batches" if takes_iterator else "steps its optimizers itself"
-            raise ValueError(
-                f"`retries` and `heal` run `training_step` again, and this one {why}. Leave them "
-                "out; halfstep.diagnose and halfstep.repair can mend the model before training."
-            )
+        if not self._guard.options.repeats_passes:
+            return
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            why = "takes its own batches"
+        elif not module.automatic_optimization:
+            why = "steps its optimizers itself"
+        else:
+            return
+        raise ValueError(
+            f"`retries` and `heal` run `training_step` again, and this one {why}. Leave them "
+            "out; halfstep.diagnose and halfstep.repair can mend the model before training."
+        )
+
+    # A step
+
+    def autocast_context_manager(self) -> torch.autocast:
+        """Without the cache of casts, which would hide a weight's change inside a step."""
+        return torch.autocast(self.device, torch.float16, cache_enabled=False)
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with torch.autocast(self._module.device.type, torch.float16):
+        with self.autocast_context_manager():
             yield
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        if self._automatic is None:
+            return super().pre_backward(self._guard.scaler.scale_and_check(tensor), module)
+        self._automatic.before_backward()
         return super().pre_backward(self._guard.scale(tensor), module)
 
-    # Automatic optimization
-
-    def _training_step(self, step: _Method, *args: object) -> object:
-        """What it logs is held back until its loss is known to be finite, and passed on once."""
-        if self._is_replaying:
-            return step(*args)
-        module, trainer, pending = self._module, self._module.trainer, [True]
-
-        def run(forward: _Method) -> tuple[object, Tensor | None]:
-            with _held_logs(module) as calls:
-                result = forward(*args)
-            loss = (
-                None
-                if result is None
-                else loss_and_logs(result)[0] / trainer.accumulate_grad_batches
-            )
-            if pending and (loss is None or self._is_finite_everywhere(loss)):
-                self._logs += calls * pending.pop()
-            return result, loss
-
-        def backward(_: object) -> Tensor:
-            loss = run(trainer.strategy.training_step)[1]
-            assert loss is not None
-            module.backward(self._guard.scale(loss))
-            return loss.detach()
-
-        self._logs: list[Callable[[], None]] = []
-        self._step = step
-        model = trainer.strategy.model or module
-        self._guard.micro_batch(model, trainer.optimizers[0], args, backward, _counting(module))
-        result, loss = run(step)
-        self._guard.note_loss(loss)
-        self._pass_on_logs()
-        return result
-
-    def _is_finite_everywhere(self, loss: Tensor) -> bool:
-        """All ranks have to log alike, since logging may be a collective."""
-        return not arrays.sum_over_ranks((~loss.detach().isfinite()).float().reshape(()))
-
-    def _pass_on_logs(self) -> None:
-        with _compat.logging_as(self._module, "training_step"):
-            while self._logs:
-                self._logs.pop(0)()
-
-    def _loss_fn(self, module: LightningModule, args: tuple[object, ...]) -> object:
-        with _held_logs(module), uncounted(_counting(module)):
-            return self._step(*args)
+    def post_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        loss = super().post_backward(tensor, module)
+        if self._automatic is not None:
+            self._automatic.after_backward()
+        return loss
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: _Method, **kwargs: Any
     ) -> Any:
+        """As in the stock plugin, the hooks and the clipping run for a skipped step too."""
         result = closure()
         if self._manual is not None:
             self._manual.unscale(optimizer)
             self._after_closure(model, optimizer)
             self._manual.step(optimizer, **kwargs)
             return result
-        self._is_replaying = True
-        try:
-            loss = self._guard.finish(model, optimizer, self._loss_fn)
-        finally:
-            self._is_replaying = False
-        if loss is None:
-            return result
-        if result is not None and not result.isfinite():
-            _compat.replace_closure_loss(closure, loss)
-        self._logs.append(self._log_scaler)
-        self._pass_on_logs()
-        if self._guard.was_applied:
-            self._after_closure(model, optimizer)  # The hooks, and clipping.
+        assert self._automatic is not None
+        applies = self._automatic.decide(optimizer, closure)
+        self._after_closure(model, optimizer)
+        if applies:
             optimizer.step(**kwargs)
         return result
 
-    def _log_scaler(self) -> None:
-        logs = {name: float(value) for name, value in self._guard.logs().items()}
-        self._module.log_dict(logs, on_step=True, on_epoch=False, batch_size=1)
-
-    def _scheduler_step(self, step: _Method, scheduler: object, *args: object) -> None:
-        configs = self._module.trainer.lr_scheduler_configs
-        by_step = any(c.scheduler is scheduler and c.interval == "step" for c in configs)
-        if not by_step or self._guard.was_applied:
-            step(scheduler, *args)
-
-    # Manual optimization
-
     def _manual_step(self, step: _Method, *args: object) -> object:
         assert self._manual is not None
+        assert self._module is not None
         trainer = self._module.trainer
-        # A scheduler that steps on an epoch's last batch may be counting epochs.
-        schedulers = (
-            [] if trainer.is_last_batch else [c.scheduler for c in trainer.lr_scheduler_configs]
-        )
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        if trainer.is_last_batch:  # A scheduler that steps here may be counting epochs.
+            schedulers = []
         with self._manual.batch(schedulers):
             result = step(*args)
-        self._log_scaler()
+        internals.log_each_step(self._module, self._guard.logs())
         return result
 
     def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self._manual is not None:
-            self._manual.unscale(getattr(optimizer, "optimizer", optimizer))
+        self.scaler.unscale_(optimizer)
         super().clip_gradients(optimizer, *args, **kwargs)
 
     # Checkpoints
@@ -215,20 +186,28 @@ class Precision(plugins.Precision):
         return self._guard.state_dict()
 
     def load_state_dict(self, state_dict: Stored) -> None:
-        self._guard.resume(state_dict, self._module)
+        self._guard.load_state_dict(state_dict, self._module)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take over the scale of a run that the stock plugin began."""
+        if checkpoint.get(_STOCK_PLUGIN) and type(self).__qualname__ not in checkpoint:
+            self.load_state_dict(checkpoint[_STOCK_PLUGIN])
 
 
-def _counting(module: LightningModule) -> Iterator[nn.Module]:
-    yield module
-    yield from (part for part in module.modules() if isinstance(part, Metric))
+class _Scaler(ScalerView):
+    """The plugin's `scaler`."""
 
+    def __init__(
+        self, guard: Guard, manual: ManualSteps | None, load: Callable[[Stored], None]
+    ) -> None:
+        super().__init__(guard)
+        self._manual = manual
+        self._load = load
 
-@contextlib.contextmanager
-def _held_logs(module: LightningModule) -> Iterator[list[Callable[[], None]]]:
-    calls: list[Callable[[], None]] = []
+    def unscale_(self, optimizer: Optimizer) -> None:
+        if self._manual is not None:
+            # `self.optimizers()` gives Lightning's wrappers.
+            self._manual.unscale(getattr(optimizer, "optimizer", optimizer))
 
-    def hold(*args: Any, **kwargs: Any) -> None:
-        calls.append(functools.partial(type(module).log, module, *args, **kwargs))
-
-    with _patching.method_replaced(module, "log", hold):
-        yield calls
+    def load_state_dict(self, state_dict: Stored) -> None:
+        self._load(state_dict)

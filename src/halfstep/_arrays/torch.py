@@ -143,12 +143,24 @@ def sum_over_ranks(share: Tensor, group: Group = None) -> Tensor:
     return share
 
 
-def gather(value: T, group: Group = None) -> list[T]:
-    """Every rank's Python value."""
+def gather(value: T, group: Group = None, device: torch.device | None = None) -> list[T]:
+    """Every rank's Python value.
+
+    NCCL sends it through the current device. Unless the user has set that, it is the first one on
+    every rank, so callers give the `device` of this rank's model.
+    """
     values = [value] * world_size(group)
     if len(values) > 1:
-        dist.all_gather_object(values, value, group)
+        with made_current(device):
+            dist.all_gather_object(values, value, group)
     return values
+
+
+def made_current(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
+    """A block in which the device is the current one of its type."""
+    if device is None or device.type != "cuda":
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
 
 
 def sam_squares(
@@ -279,6 +291,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_finite(scalar: Tensor) -> Tensor:
+    """`isfinite` in two kernels. PyTorch's own takes four."""
+    return scalar.abs() < math.inf
+
+
 def are_finite(tensors: Sequence[Tensor], group: Group = None) -> bool:
     """Whether no rank holds NaN or inf in them. Waits on the device."""
     flags = [local(t.detach()).isfinite().all().to(tensors[0].device) for t in tensors]
@@ -296,9 +313,12 @@ def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
     return {torch.device("cpu"): torch.get_rng_state(), **others}
 
 
-def bookmark_randomness(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """Return a function that rewinds those generators, NumPy's and Python's to now."""
-    states, rewind_others = random_states(devices), _randomness.bookmark()
+def bookmark_randomness(
+    devices: Iterable[torch.device], generators: Iterable[object] = ()
+) -> Callable[[], None]:
+    """Return a function that rewinds the default generators, and `generators`, to now."""
+    states = random_states(devices)
+    rewind_others = _randomness.bookmark(generators)
 
     def rewind() -> None:
         rewind_others()

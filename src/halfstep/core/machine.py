@@ -7,6 +7,7 @@ from halfstep.core import tally
 from halfstep.core.adaptive import blank_state
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.state import (
+    COUNTER_FIELDS,
     FLOAT_FIELDS,
     HOST,
     Namespace,
@@ -20,7 +21,13 @@ from halfstep.core.state import (
 )
 
 # Squares of gradients above this overflow float32, which would freeze a weight under Adam.
-_LARGEST_NORM = 1.8e19
+LARGEST_NORM = 1.8e19
+
+# A batch that needs a scale this much lower than one skip leaves it is an outlier.
+_OUTLIER_FACTOR = 2.0**4
+
+# Before any step is applied, no scale is known to work. Few models need one lower than this.
+_LOW_FIRST_SCALE = 2.0**8
 
 # Plain ints: an enum member would fix the dtype in JAX.
 _APPLIED, _OVERFLOW, _NON_FINITE_LOSS, _OVERFLOW_AT_MIN_SCALE = map(int, Outcome)
@@ -52,7 +59,7 @@ def in_float32(state: State) -> State:
 
 def accepts(scale: Scalar, observation: Observation) -> Scalar:
     """Whether the step may be applied. NaN fails every comparison, so it needs no test."""
-    return (observation.norm / scale < _LARGEST_NORM) & observation.loss_finite
+    return (observation.norm / scale < LARGEST_NORM) & observation.loss_finite
 
 
 def advance(xp: Namespace, rule: Rule, state: State, observation: Observation) -> State:
@@ -96,6 +103,12 @@ def after_bad_loss(xp: Namespace, rule: Rule, s: State) -> State:
     return _skip(xp, rule, s, _NON_FINITE_LOSS, s.hopeless + 1)
 
 
+def after_missing_loss(state: State) -> State:
+    """Count a step for which the loop gave no loss. That may be on purpose, so it is no trouble."""
+    outcome = tally.with_value(state.outcome, _NON_FINITE_LOSS)
+    return state._replace(skipped=state.skipped + 1, outcome=outcome)
+
+
 def advance_as_stock(xp: Namespace, rule: Rule, state: State, observation: Observation) -> State:
     """`advance`, but a bad loss, though named as the cause, moves the scale as overflow does."""
     blind = advance(xp, rule, state, Observation(observation.norm))
@@ -116,13 +129,34 @@ def _skip(xp: Namespace, rule: Rule, s: State, outcome: Scalar, hopeless: Scalar
     return s._replace(skipped=s.skipped + 1, outcome=outcome, hopeless=hopeless, stalled=stalled)
 
 
+def outcome_of(state: State) -> Scalar:
+    """The `Outcome` of the last step, as a number."""
+    return tally.value(state.outcome)
+
+
+def is_stalled(state: State) -> Scalar:
+    """Whether the latest `stall_after` steps were all hopeless skips."""
+    return tally.value(state.stalled) > 0
+
+
+def recent_overflows(state: State) -> int:
+    """How many of the last 1,000 or so steps were skipped for an overflow."""
+    return tally.total(int(state.outcome))
+
+
+def recent_bad_losses(state: State) -> int:
+    """How many of the last 1,000 or so steps were skipped for a loss that was not finite."""
+    return tally.total(int(state.stalled))
+
+
 def was_applied(state: State) -> Scalar:
-    return tally.value(state.outcome) == _APPLIED
+    """Whether the last step reached the optimizer."""
+    return outcome_of(state) == _APPLIED
 
 
 def can_retry(state: State) -> Scalar:
     """Whether a lower scale might cure the step that was just skipped."""
-    return tally.value(state.outcome) == _OVERFLOW
+    return outcome_of(state) == _OVERFLOW
 
 
 def begin_retry(xp: Namespace, rule: Rule, state: State) -> State:
@@ -137,9 +171,40 @@ def begin_retry(xp: Namespace, rule: Rule, state: State) -> State:
     )
 
 
+def after_retries(xp: Namespace, rule: Rule, before: State, last: State, used: Scalar) -> State:
+    """The state to go on with, after a batch was run again at lower scales.
+
+    A scale that only an outlier needs would make the ordinary batches after it underflow, so the
+    rule does not learn from such a batch. If the gradients have grown for good, the next batch
+    overflows too. From then on, each lowers the scale as one skip does.
+
+    Args:
+        xp: The namespace of the states' values.
+        rule: The scaler's rule.
+        before: The state before the first attempt.
+        last: The state after the last attempt.
+        used: The scale of the last attempt.
+    """
+    one_skip = advance(xp, rule, before, Observation(before.scale * math.inf))
+    is_searching = before.applied == 0
+    floor = minimum(xp, one_skip.scale, maximum(xp, last.scale, _LOW_FIRST_SCALE))
+    one_skip = one_skip._replace(scale=xp.where(is_searching, floor, one_skip.scale))
+
+    untaught = select(xp, before.calm > 0, before._replace(calm=before.calm * 0), one_skip)
+    applied_outlier = untaught._replace(**{name: getattr(last, name) for name in COUNTER_FIELDS})
+    skipped_outlier = one_skip._replace(retried=last.retried)
+    outlier = select(xp, was_applied(last), applied_outlier, skipped_outlier)
+
+    is_far = used * _OUTLIER_FACTOR < one_skip.scale
+    # While the first scale is sought, a long way down is usual. One that ends below 1 is not.
+    is_far = is_far & (xp.logical_not(is_searching & was_applied(last)) | (used < 1))
+    is_beyond_cure = (outcome_of(last) == _OVERFLOW_AT_MIN_SCALE) & (used < before.scale)
+    return select(xp, is_far | is_beyond_cure, outlier, last)
+
+
 def without_last_skip(xp: Namespace, state: State) -> State:
     """Take back the count of the step that was just skipped, which is about to be healed."""
-    bad_loss = tally.value(state.outcome) == _NON_FINITE_LOSS
+    bad_loss = outcome_of(state) == _NON_FINITE_LOSS
     stalled = xp.where(bad_loss, tally.uncount(xp, state.stalled), state.stalled)
     return state._replace(
         skipped=state.skipped - 1,

@@ -10,6 +10,10 @@ from halfstep.core.sam import SAM
 
 Bounded = TypeVar("Bounded", bound=Adaptive | Backoff)
 
+# Under `heal`, these many retries span what a scale is likely to be off by.
+_ADAPTIVE_HEALING_RETRIES = 4
+_CLASSIC_HEALING_RETRIES = 16
+
 _RULES: dict[str, type[Rule]] = {rule.__name__: rule for rule in (Adaptive, Backoff, Fixed)}
 
 
@@ -70,6 +74,19 @@ class StepOptions:
             raise TypeError(f"`heal` must be True or False. Received: heal={self.heal!r}")
         for name, least in (("retries", 0), ("accumulation_steps", 1)):
             object.__setattr__(self, name, checks.count(name, getattr(self, name), least))
+
+    @property
+    def repeats_passes(self) -> bool:
+        """Whether a step may run the model on the same batch more than once."""
+        return self.retries > 0 or self.heal or self.sam is not None
+
+    def most_retries(self, rule: Rule) -> int:
+        """How often a step may run its batch again at a lower scale."""
+        if not self.heal:
+            return self.retries
+        if isinstance(rule, Adaptive):
+            return max(self.retries, _ADAPTIVE_HEALING_RETRIES)
+        return max(self.retries, _CLASSIC_HEALING_RETRIES)
 
     @classmethod
     def from_dict(cls, config: Stored) -> "StepOptions":

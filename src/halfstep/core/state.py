@@ -62,14 +62,17 @@ class State(NamedTuple):
     applied: Scalar = 0
     skipped: Scalar = 0
     retried: Scalar = 0
-    outcome: Scalar = 0  # An `Outcome`, with a `tally` of overflows.
+    outcome: Scalar = 0  # Packed: read it with `machine.outcome_of` and `recent_overflows`.
     hopeless: Scalar = 0  # Skips in a row that no lower scale could have cured.
-    stalled: Scalar = 0  # 0 or 1, with a `tally` of non-finite losses.
+    stalled: Scalar = 0  # Packed: read it with `machine.is_stalled` and `recent_bad_losses`.
     zeros: Scalar = 0  # Applied steps in a row whose gradients were all zero.
 
 
 FLOAT_FIELDS = State._fields[:5]
 INT_FIELDS = State._fields[5:]
+
+COUNTER_FIELDS = ("applied", "skipped", "retried", "outcome", "hopeless", "stalled", "zeros")
+"""The fields that record what became of the steps. The others belong to the rule."""
 
 
 def select(xp: Namespace, condition: Scalar, x: State, y: State) -> State:

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from halfstep.core import alarms, tally
+from halfstep.core import alarms, machine
 from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
 from halfstep.core.state import Outcome, State
@@ -30,6 +30,14 @@ class StallError(RuntimeError):
 
     batch: Any = None
     report: Any = None
+
+
+class _Evidence(NamedTuple):
+    """What `Status.check` needs beyond the public numbers."""
+
+    monitor: "StallMonitor"  # It remembers which warnings were given already.
+    overflows: int  # Among the last 1,000 or so steps.
+    bad_losses: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +66,13 @@ class Status:
     zero_steps: int = 0
     healed_steps: int = 0
 
-    _evidence = None  # The watch that read it, and the tallies of recent skips. Not a field.
+    _evidence: ClassVar[_Evidence | None] = None
+    """Set by the monitor that read this status. It is no field, so `asdict` stays plain data."""
 
     def check(self) -> None:
         """Raise `StallError` if the run is stalled. Warn if it drops batches, or learns nothing."""
-        watch, *recent = self._evidence or (StallMonitor(), 0, 0)
-        watch.warn_or_raise(self, *recent)
+        evidence = self._evidence or _Evidence(StallMonitor(), overflows=0, bad_losses=0)
+        evidence.monitor.warn_or_raise(self, evidence.overflows, evidence.bad_losses)
 
     def __getstate__(self) -> dict[str, object]:
         return dataclasses.asdict(self)
@@ -74,7 +83,7 @@ Explain: TypeAlias = Callable[[Status], str]
 
 
 class StallMonitor:
-    """Speaks up about one scaler, each thing once.
+    """Warns of one scaler's troubles, each once, and raises `StallError` when it is stalled.
 
     It reads the state only on the steps at which a stall could first have come about. That
     schedule depends on the state alone, so all ranks raise on the same step.
@@ -82,31 +91,35 @@ class StallMonitor:
 
     # Pickles from the first release lack these.
     advice = alarms.TORCH
-    healed_steps = _told_at = 0
+    _told_at = 0
 
     def __init__(self, advice: Advice = alarms.TORCH) -> None:
-        self.advice, self._due, self._warned = advice, 0, False
+        self.advice = advice
+        self._due = 0  # Steps until the next look at the state.
+        self._warned = False  # Of gradients that are all zero.
+        self._told_at = 0  # The power of ten of the skips at the last warning of them.
 
     def reset(self) -> None:
         """Look again after the next step, because the state was replaced."""
         self._due = 0
 
-    def status(self, state: State) -> Status:
+    def status(self, state: State, healed_steps: int = 0) -> Status:
         """Read a state whose values are on the host."""
-        outcome = Outcome(tally.value(int(state.outcome)))
+        outcome = Outcome(int(machine.outcome_of(state)))
         status = Status(
             scale=float(state.scale),
             applied_steps=int(state.applied),
             skipped_steps=int(state.skipped),
             retried_steps=int(state.retried),
             last_step_skipped=outcome is not Outcome.APPLIED,
-            stalled=bool(tally.value(state.stalled)),
+            stalled=bool(machine.is_stalled(state)),
             cause=_CAUSES[outcome],
             zero_steps=int(state.zeros),
-            healed_steps=self.healed_steps,
+            healed_steps=healed_steps,
         )
-        recent = (tally.total(int(field)) for field in (state.outcome, state.stalled))
-        vars(status).update(_evidence=(self, *recent))
+        overflows = machine.recent_overflows(state)
+        bad_losses = machine.recent_bad_losses(state)
+        object.__setattr__(status, "_evidence", _Evidence(self, overflows, bad_losses))
         return status
 
     def after(
@@ -116,7 +129,8 @@ class StallMonitor:
         self._due -= steps
         if self._due > 0:
             return
-        status = self.status(state := read())
+        state = read()
+        status = self.status(state)
         if status.stalled and explain:
             raise self.stall(status, explain(status))
         status.check()
@@ -125,6 +139,7 @@ class StallMonitor:
             self._due = min(self._due, rule.stall_after - int(state.hopeless))
 
     def warn_or_raise(self, status: Status, overflows: int, bad_losses: int) -> None:
+        """Tell of what `status` shows. The counts are of the last 1,000 or so steps."""
         if status.stalled:
             raise self.stall(status, steps_so_far(status))
         if status.zero_steps >= alarms.LONG_RUN_OF_ZEROS and not self._warned:
@@ -138,8 +153,11 @@ class StallMonitor:
             alarms.warn_of_skips(skipped, status.applied_steps, overflows, bad_losses, self.advice)
 
     def stall(self, status: Status, details: str) -> StallError:
-        bad_loss = status.cause == _CAUSES[Outcome.NON_FINITE_LOSS]
-        why = alarms.BAD_LOSS if bad_loss else alarms.bad_gradients(status.scale)
+        """The error for a stalled run, with the front end's `details` in its message."""
+        if status.cause == _CAUSES[Outcome.NON_FINITE_LOSS]:
+            why = alarms.BAD_LOSS
+        else:
+            why = alarms.bad_gradients(status.scale)
         return StallError(
             f"Training has stalled: {status.cause}, step after step. {why} {details} "
             + alarms.find_it(self.advice)

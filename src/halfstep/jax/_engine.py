@@ -21,7 +21,16 @@ from halfstep.jax._layout import Layout
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._transform import unscale_tree
 from halfstep.step import program
-from halfstep.step.engine import Attempt, Batch, Differentiate, Engine, Logs, Pass, Updater
+from halfstep.step.engine import (
+    Attempt,
+    Batch,
+    Differentiate,
+    Engine,
+    Logs,
+    Pass,
+    StepResult,
+    Updater,
+)
 
 
 class Carry(NamedTuple):
@@ -61,6 +70,14 @@ class Model(abc.ABC):
         """The state to go on with."""
         return arrays.keep_finite_if(applied, old, new)
 
+    def seeds_in(self, state: PyTree) -> PyTree:
+        """The part of the state that moves on even in a step that is skipped."""
+        return None
+
+    def with_seeds(self, state: PyTree, seeds: PyTree) -> PyTree:
+        """The state, with what `seeds_in` gave in its place."""
+        return state
+
     def logs(self, state: PyTree) -> Logs:
         return {}
 
@@ -83,21 +100,25 @@ class _Part(NamedTuple):
 
 def step(
     model: Model, rule: Rule, options: StepOptions, layout: Layout, carry: Carry, batch: Batch
-) -> tuple[Carry, Logs]:
+) -> tuple[Carry, StepResult]:
     """One training step, as a pure function of its last two arguments."""
     key, step_key = (None, None) if carry.key is None else jax.random.split(carry.key)
-    engine = _JaxEngine(model, rule, layout, carry)
-    engine.carry = carry._replace(key=key)
-    logs = program.run_step(engine, engine, options, _Part(batch, step_key))
-    return engine.carry, logs
+    engine = _JaxEngine(model, rule, options, layout, carry._replace(key=key))
+    result = program.run_step(engine, engine, options, _Part(batch, step_key))
+    return engine.carry, result
 
 
 class _JaxEngine(Engine, Updater):
     xp = jnp
 
-    def __init__(self, model: Model, rule: Rule, layout: Layout, carry: Carry) -> None:
-        self._model, self.rule, self._layout, self.carry = model, rule, layout, carry
-        self._first_key = carry.key
+    def __init__(
+        self, model: Model, rule: Rule, options: StepOptions, layout: Layout, carry: Carry
+    ) -> None:
+        self.rule = rule
+        self.carry = carry
+        self._model = model
+        self._options = options
+        self._layout = layout
 
     def _set(self, **parts: PyTree) -> None:
         self.carry = self.carry._replace(**parts)
@@ -166,13 +187,10 @@ class _JaxEngine(Engine, Updater):
 
     def commit(self, before: PyTree, result: Pass, applied: Scalar) -> Logs:
         loss_finite = jnp.isfinite(result.logs["loss"])
+        if self._options.heal:  # A batch that is skipped may run again, and must count only once.
+            loss_finite = loss_finite & applied
         self._set(state=self._model.commit(before, self.carry.state, applied, loss_finite))
         return {**self._model.logs(self.carry.state), **result.logs}
-
-    def revoke_unless(self, applied: Scalar, before: PyTree) -> None:
-        new, old = (self.carry.state, self.carry.key), (before, self._first_key)
-        state, key = jax.tree.map(lambda a, b: a if a is b else jnp.where(applied, a, b), new, old)
-        self._set(state=state, key=key)
 
     def _wide(self, tree: PyTree) -> PyTree:
         return jax.tree.map(arrays.widen, self._model.differentiated(tree))

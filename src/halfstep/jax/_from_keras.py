@@ -24,6 +24,7 @@ from halfstep.jax._layout import Layout
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._runner import Runner
 from halfstep.step.engine import Batch, Logs
+from halfstep.step.repeatable import Undo
 
 with _extras.frameworks_for("jax.Trainer.from_keras"):
     import keras
@@ -99,6 +100,12 @@ class _KerasModel(Model):
         metrics = jax.tree.map(functools.partial(jnp.where, counts), new.metrics, old.metrics)
         return _State(arrays.keep_finite_if(applied, old.weights, new.weights), new.seeds, metrics)
 
+    def seeds_in(self, state: _State) -> PyTree:
+        return state.seeds
+
+    def with_seeds(self, state: _State, seeds: PyTree) -> _State:
+        return state._replace(seeds=seeds)
+
     def in_float32(self) -> contextlib.AbstractContextManager[object]:
         return _policies.in_float32(self._model)
 
@@ -147,7 +154,8 @@ class KerasTrainer(Runner):
             dataclasses.replace(saved or settings.StepOptions(), **options),
             shard_optimizer_state,
         )
-        self._complete, self._watch.advice = False, alarms.FROM_KERAS
+        self._complete = False
+        self._supervisor.monitor.advice = alarms.FROM_KERAS
         if model.built:
             self._read_model()
 
@@ -177,24 +185,19 @@ class KerasTrainer(Runner):
         self._compile_inference()
 
     def _compile_inference(self) -> None:
-        adapter, layout = self._adapter, self._layout
+        adapter, layout = self._adapter, self._run.layout
         self._evaluate = Compiled(
             lambda c, batch: adapter.run(c[0], c[1], batch, training=False)[1],
             layout.mesh,
             warn=False,
-            out_shardings=self._shardings.state,
+            out_shardings=self._run.shardings.state,
         )
         self._predict = Compiled(
             lambda c, x: adapter.predict(c[0], c[1], x),
             layout.mesh,
             warn=False,
-            out_shardings=(None, self._shardings.state),
+            out_shardings=(None, self._run.shardings.state),
         )
-
-    def __getattr__(self, name: str) -> PyTree:
-        if name in ("_carry", "_steps"):
-            raise ValueError("The model is not built. Build it first, or give the trainer a batch.")
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _build(self, batch: Batch) -> None:
         """Create the metrics, and the model's weights if need be, for batches like this one."""
@@ -204,7 +207,7 @@ class KerasTrainer(Runner):
             raise ValueError("The model has no loss. Call `model.compile` before `from_keras`.")
         with self._distribution.scope() if self._distribution else contextlib.nullcontext():
             _compat.build_for(self._keras_model, batch)
-            self._read_model(vars(self).get("_carry"))
+            self._read_model(self._placed.carry if self._placed else None)
         self._complete = True
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
@@ -220,41 +223,45 @@ class KerasTrainer(Runner):
         for batch in _each(batches):
             self._build(batch)
             state = state or self._with_new_metrics()
-            state = self._evaluate((self._carry.params, state), self._layout.put_batch(batch))
+            state = self._evaluate(
+                (self._run.carry.params, state), self._run.layout.put_batch(batch)
+            )
         if state is None:
             raise ValueError("`evaluate` received no batches.")
         return jax.tree.map(_to_python, self._adapter.logs(state))
 
     def predict(self, x: PyTree) -> PyTree:
         """The model's outputs for one batch of inputs, in inference mode."""
-        if "_carry" not in vars(self):
+        if self._placed is None:
             self._keras_model.compute_output_spec(jax.tree.map(_symbolic, x))
             self._read_model()
-        carry = self._carry
-        y, state = self._predict((carry.params, carry.state), self._layout.put_batch(x))
-        self._carry = carry._replace(state=carry.state._replace(seeds=state.seeds))
+        carry = self._run.carry
+        y, state = self._predict((carry.params, carry.state), self._run.layout.put_batch(x))
+        self._run.carry = carry._replace(state=carry.state._replace(seeds=state.seeds))
         return y
 
     @property
     def metrics(self) -> dict[str, float]:
         """The mean loss and the metrics over the steps since `reset_metrics`."""
-        return jax.tree.map(_to_python, self._adapter.logs(self._carry.state))
+        return jax.tree.map(_to_python, self._adapter.logs(self._run.carry.state))
 
     def _with_new_metrics(self) -> _State:
-        variables, state = self._adapter.state.metrics, self._carry.state
+        variables, state = self._adapter.state.metrics, self._run.carry.state
         with keras.StatelessScope(_pairs(variables, state.metrics)):
             self._keras_model.reset_metrics()
             blank = _values(variables)
-        return state._replace(metrics=self._layout.own(blank, self._shardings.state.metrics))
+        return state._replace(
+            metrics=self._run.layout.own(blank, self._run.shardings.state.metrics)
+        )
 
     def reset_metrics(self) -> None:
         """Start the running metrics afresh, as `fit` does at each epoch."""
-        self._carry = self._carry._replace(state=self._with_new_metrics())
+        self._run.carry = self._run.carry._replace(state=self._with_new_metrics())
 
     @property
     def params(self) -> PyTree:
         """The values of the model's `trainable_variables`."""
-        return self._carry.params
+        return self._run.carry.params
 
     @params.setter
     def params(self, params: PyTree) -> None:
@@ -262,13 +269,13 @@ class KerasTrainer(Runner):
 
     def state_dict(self) -> dict[str, Any]:
         """As `Trainer.state_dict`, less the running metrics, which may not be built yet."""
-        state = self._carry.state
+        state = self._run.carry.state
         return {**super().state_dict(), "state": {"weights": state.weights, "seeds": state.seeds}}
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`. The running metrics stay as they are."""
         content = formats.JAX_TRAINER.read(state_dict)
-        state = self._carry.state._replace(**content.get("state", {}))
+        state = self._run.carry.state._replace(**content.get("state", {}))
         self._replace(params=content.get("params"), opt_state=content.get("opt_state"), state=state)
         self._load_healing(content)
 
@@ -276,9 +283,15 @@ class KerasTrainer(Runner):
         self.sync()
         return _probe.of_float16_model(self._keras_model)
 
-    def _apply(self, plan: Plan) -> None:
-        _precision.apply(self._keras_model, plan)
+    def _apply(self, plan: Plan) -> Undo:
+        undo_plan = _precision.apply(self._keras_model, plan)
         self._compile_inference()
+
+        def undo() -> None:
+            undo_plan()
+            self._compile_inference()
+
+        return undo
 
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""
@@ -287,7 +300,7 @@ class KerasTrainer(Runner):
 
     def sync(self) -> None:
         """Write the weights, metrics and optimizer state back into the Keras model."""
-        adapter, carry, wrapper = self._adapter, self._carry, self._wrapper
+        adapter, carry, wrapper = self._adapter, self._run.carry, self._wrapper
         pairs = _pairs((adapter.trainable, adapter.state), (carry.params, carry.state))
         if wrapper:
             pairs += _pairs(wrapper.inner_optimizer.variables, carry.opt_state.inner_state)

@@ -24,6 +24,7 @@ from halfstep.jax._probe import ModelProbe
 from halfstep.jax._runner import Runner
 from halfstep.jax._weights import Weights, check_weights
 from halfstep.step.engine import Batch, Logs
+from halfstep.step.repeatable import Undo
 
 if TYPE_CHECKING:
     import keras
@@ -140,9 +141,8 @@ class Trainer(Runner):
         model.weight_fn = checks.function("weight_fn", weight_fn)
         super().__init__(settings.choose_rule(rule), options, shard_optimizer_state)
         if state is not None:
-            self._watch.advice = self._watch.advice._replace(
-                diagnose="halfstep.diagnose(trainer, batch)"
-            )
+            monitor = self._supervisor.monitor
+            monitor.advice = monitor.advice._replace(diagnose="halfstep.diagnose(trainer, batch)")
         weights = model.weights.of(params)
         if not jax.tree.leaves(weights):
             raise ValueError(
@@ -174,26 +174,31 @@ class Trainer(Runner):
         return KerasTrainer(model, **options)
 
     def _probe(self) -> ModelProbe:
-        function, key = self._function, self._carry.key
+        function, key = self._function, self._run.carry.key
         key = None if key is None else jax.random.split(key)[1]  # That of the step that failed.
         probe = ModelProbe(
             self.params, function.loss_fn, function.mixing, state=self.state, key=key
         )
-        probe.jitted, probe.mesh = self._compiled_probes, self._layout.mesh
+        probe.jitted, probe.mesh = self._compiled_probes, self._run.layout.mesh
         return probe
 
-    def _apply(self, plan: Plan) -> None:
-        self._function.mixing = self._function.mixing.keeping(plan.layers)
+    def _apply(self, plan: Plan) -> Undo:
+        before = self._function.mixing
+        self._mix(before.keeping(plan.layers))
+        return lambda: self._mix(before)
+
+    def _mix(self, mixing: Mixing) -> None:
+        self._function.mixing = mixing
         self._compiled_probes.clear()
 
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""
-        return self.params, self._function.mixed_loss_fn, self.state, self._carry.key
+        return self.params, self._function.mixed_loss_fn, self.state, self._run.carry.key
 
     @property
     def params(self) -> PyTree:
         """The current parameters."""
-        return self._function.weights.whole(self._carry.params)
+        return self._function.weights.whole(self._run.carry.params)
 
     @params.setter
     def params(self, params: PyTree) -> None:

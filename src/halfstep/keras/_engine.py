@@ -25,7 +25,10 @@ from halfstep.keras._scaler import Scaler, scaled_only
 from halfstep.keras._state import seeds_of
 from halfstep.keras._usage import StepCall, refusal
 from halfstep.step import program
-from halfstep.step.engine import Attempt, Engine, Logs, Pass
+from halfstep.step.engine import SCALER_LOGS, Attempt, Engine, Logs, Pass
+
+APPLIED = "halfstep/applied"
+"""A compiled `train_function` returns only logs, so `StepResult.applied` leaves it as this one."""
 
 
 def has_own_step(model: keras.Model) -> bool:
@@ -58,9 +61,11 @@ class KerasEngine(Engine):
         with self._carried.watching():
             if self._others:
                 return self._guard_several(run)
-            logs = program.run_step(self, self._scaler, self._options, run)
-        ours = logs.keys() & {*program.SCALER_LOGS, program.APPLIED}
-        return logs | {name: scalars.as_log(logs[name]) for name in ours}
+            result = program.run_step(self, self._scaler, self._options, run)
+        ours = {name: result.logs[name] for name in SCALER_LOGS}
+        if self._options.heal:
+            ours[APPLIED] = result.applied
+        return result.logs | {name: scalars.as_log(value) for name, value in ours.items()}
 
     def _guard_several(self, run: Run) -> Logs:
         """Each optimizer decides for its own weights. The rest is kept if any stepped."""
@@ -83,7 +88,7 @@ class KerasEngine(Engine):
             any_applied |= (applied := after.applied > states[name].applied)
             for key in map(id, calls[name].variables):
                 own[key] = own[key] | applied if key in own else applied
-            names = (f"{name}_" * bool(name) + log for log in program.SCALER_LOGS)
+            names = (f"{name}_" * bool(name) + log for log in SCALER_LOGS)
             ours |= zip(names, map(scalars.as_log, (after.scale, after.skipped)), strict=True)
         before.carried.keep_finite_if(any_applied, own)
         if control.may_hold(self.xp.logical_not(any_applied & finite)):
@@ -121,7 +126,7 @@ class KerasEngine(Engine):
         return Carried(self._model, self._has_own_step, [self._scaler, *self._others.values()])
 
     def snapshot(self) -> _Snapshot:
-        repeats = self._options.retries or self._options.sam or self._options.heal
+        repeats = self._options.repeats_passes
         rewind = state.bookmark_randomness(seeds_of(self._model)) if repeats else lambda: None
         return _Snapshot(self._carried.save(), SavedMetrics(self._model), rewind)
 
@@ -138,9 +143,6 @@ class KerasEngine(Engine):
         if control.may_hold(self.xp.logical_not(applied & finite)):
             return before.metrics.restore_unless(finite, applied, result.logs)
         return dict(result.logs)
-
-    def revoke_unless(self, applied: Scalar, before: _Snapshot) -> None:
-        control.run_if(self.xp.logical_not(applied), before.rewind, seeds_of(self._model))
 
     def sam_squares(self, sam: SAM, pairs: Pairs) -> tuple[Scalar, Scalar]:
         pairs = scaled_only(pairs)

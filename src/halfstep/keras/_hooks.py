@@ -22,9 +22,8 @@ from halfstep.keras._engine import has_own_step
 from halfstep.keras._scaler import Scaler
 from halfstep.keras._steps import TrainFunction
 from halfstep.keras._usage import refusal
-from halfstep.step.engine import Logs
-from halfstep.step.healing import HEALED
-from halfstep.step.program import SCALER_LOGS
+from halfstep.step.engine import SCALER_LOGS, Logs
+from halfstep.step.healing import HEALED_STEPS
 
 Wrap: TypeAlias = Callable[[keras.Optimizer, Rule | None], keras.Optimizer]
 """Gives halfstep's optimizer for any other. It is passed in, since its class uses this module."""
@@ -223,5 +222,7 @@ def _unless_skipped(on_batch_end: Method, skipped: int) -> Method:
 
 def _metrics_in(logs: Logs) -> Logs:
     return {
-        name: value for name, value in logs.items() if not name.endswith((*SCALER_LOGS, HEALED))
+        name: value
+        for name, value in logs.items()
+        if not name.endswith((*SCALER_LOGS, HEALED_STEPS))
     }

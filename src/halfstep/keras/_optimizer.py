@@ -17,7 +17,6 @@ from halfstep.keras import _compat, _hooks, _state
 from halfstep.keras._backends import control, gradients
 from halfstep.keras._saving import SavedState, Store
 from halfstep.keras._scaler import Scaler, is_overwritten
-from halfstep.step import program
 from halfstep.step.engine import Pass
 
 _STOCK_GROWTH_STEPS = 2000
@@ -224,7 +223,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def status(self, optimizer_variables: Sequence[Tensor] | None = None) -> Status:
         """The scaler's state, or that in `optimizer_variables`. Waits on the device."""
-        return self.scaler.watch.status(_state.to_host(self._values(optimizer_variables)))
+        return self.scaler.supervisor.status(_state.to_host(self._values(optimizer_variables)))
 
     # Scaling
 
@@ -345,7 +344,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         else:
             if call:
                 call.variables += variables
-            program.update(self.scaler, Pass(pairs, {}))
+            self.scaler.update(Pass(pairs, {}))
 
     def _check_use(self) -> None:
         scaler, usage = self.scaler, self.scaler.usage

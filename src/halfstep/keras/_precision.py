@@ -9,14 +9,17 @@ import keras
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import ROOT
 from halfstep.keras import _compat, _layers, _policies
-from halfstep.keras._repaired import remember_precision
+from halfstep.keras._repaired import Repaired, remember_precision
+from halfstep.step.repeatable import Undo
 
 
-def apply(model: keras.Model, plan: Plan) -> None:
+def apply(model: keras.Model, plan: Plan) -> Undo:
+    """Keep the plan's layers in float32, and return a function that takes that back."""
     if not model.built:
         raise ValueError("The model is not built, so its layers may not exist yet. Build it first.")
     float32 = _located(plan, model).layers
     before = {path: _policies.get_precision(layer) for path, _, layer in _layers.walk(model)}
+    undo = _bookmark(model)
     was_float32 = not _policies.uses_float16(model)
     _policies.use_float16(model, float32)
     if was_float32:
@@ -30,9 +33,33 @@ def apply(model: keras.Model, plan: Plan) -> None:
         ):
             remember_precision(layer)
             covered.add(path)
+    _forget_compiled_functions(model)
+    return undo
+
+
+def _bookmark(model: keras.Model) -> Undo:
+    """Return a function that gives the layers back the dtypes and the classes that they have."""
+    precision = _policies.get_precision(model)
+    classes = [(layer, type(layer)) for _, _, layer in _layers.walk(model)]
+
+    def undo() -> None:
+        _policies.set_precision(model, precision)
+        for layer, original in classes:
+            if type(layer) is not original:
+                _compat.set_class(layer, original)
+            if original.get_config is Repaired.get_config:
+                remember_precision(layer)
+        _forget_compiled_functions(model)
+
+    return undo
+
+
+def _forget_compiled_functions(model: keras.Model) -> None:
     for layer in _compat.all_layers(model):
         if isinstance(layer, keras.Model):
-            layer.train_function = layer.test_function = layer.predict_function = None
+            layer.train_function = None
+            layer.test_function = None
+            layer.predict_function = None
 
 
 def carried_plan(model: keras.Model) -> Plan | None:

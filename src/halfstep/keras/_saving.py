@@ -12,7 +12,7 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.keras import _precision
 from halfstep.keras._scaler import Scaler
 from halfstep.keras._state import seeds_of
-from halfstep.step import healing
+from halfstep.step import records
 
 Store: TypeAlias = MutableMapping[str, Tensor]
 """One object's arrays in a weights file."""
@@ -47,16 +47,16 @@ class SavedState(keras.Layer):
         }
         for name, value in formats.KERAS_SCALER.write(content).items():
             store[name] = np.array(value, np.float32 if name in FLOAT_FIELDS else np.int64)
-        if self._scaler.watch.healed_steps or self._scaler.healer.plan.layers:
-            store["healing"] = healing.to_bytes(self._scaler.healer.state_dict())
+        if self._scaler.supervisor.healer.has_history:
+            store["healing"] = records.to_bytes(self._scaler.supervisor.healer.state_dict())
 
     def load_own_variables(self, store: Store) -> None:
         if "version" not in (names := list(store.keys())):
             return
         content = formats.KERAS_SCALER.read({name: np.array(store[name]) for name in names})
         self._scaler.adopt(State(*(content[name].item() for name in State._fields)))
-        record = healing.from_bytes(content["healing"]) if "healing" in content else None
-        self._scaler.healer.load_state_dict(record, self._repair)
+        record = records.from_bytes(content["healing"]) if "healing" in content else None
+        self._scaler.supervisor.healer.load_state_dict(record, self._repair)
         if len(seeds := self._seeds()) == len(content["seeds"]):
             for seed, value in zip(seeds, content["seeds"], strict=True):
                 seed.assign(value.astype(seed.dtype))

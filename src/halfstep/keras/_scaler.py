@@ -16,9 +16,8 @@ from halfstep.keras._backends import control, gradients, replicas, scalars
 from halfstep.keras._backends import state as model_state
 from halfstep.keras._backends.base import Pairs
 from halfstep.keras._usage import StepCall, Usage
-from halfstep.step import program
 from halfstep.step.engine import Pass, Updater
-from halfstep.step.healing import Healer
+from halfstep.step.supervisor import Supervisor
 
 
 def is_overwritten(variable: keras.Variable) -> bool:
@@ -42,7 +41,7 @@ class Scaler(Updater):
         self.rule, self._inner, self.variables = rule, inner, _state.create(add_variable)
         self.state, self.usage = machine.start(rule), Usage()
         self.watch = StallMonitor(alarms.KERAS_LOOP)
-        self.healer = Healer(self.watch)
+        self.supervisor = Supervisor(self.watch)
         self.options: StepOptions | None = None  # Set by `prepare`, and saved with the optimizer.
         self.model: keras.Model | None = None
 
@@ -107,7 +106,7 @@ class Scaler(Updater):
             )
         if not call.scaled:
             self.state = self.state._replace(scale=self.state.scale * 0 + 1)
-        program.update(self, Pass(pairs, {}, self.seen_loss_finite(call)))
+        self.update(Pass(pairs, {}, self.seen_loss_finite(call)))
         call.values = call.values and [v.value for v in self.variables]
 
     def seen_loss_finite(self, call: StepCall) -> Scalar:

@@ -5,7 +5,7 @@ framework compiles, the program runs once, while the step is traced.
 """
 
 import abc
-import itertools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +22,15 @@ Snapshot: TypeAlias = Any
 
 Logs: TypeAlias = dict[str, Any]
 
+LOSS_SCALE = "loss_scale"
+SKIPPED_STEPS = "skipped_steps"
+SCALER_LOGS = (LOSS_SCALE, SKIPPED_STEPS)
+
+
+def scaler_logs(state: State) -> Logs:
+    """What every step logs about the scaler."""
+    return {LOSS_SCALE: state.scale, SKIPPED_STEPS: state.skipped}
+
 
 class Pass(NamedTuple):
     """What came of differentiating the scaled loss over a batch or a micro-batch."""
@@ -35,6 +44,13 @@ class Pass(NamedTuple):
         """One pass for the two, with those gradients and logs. A fault in either is its fault."""
         finite = self.loss_finite & other.loss_finite
         return Pass(gradients, logs, finite, self.overflowed | other.overflowed)
+
+
+class StepResult(NamedTuple):
+    """What came of a step."""
+
+    applied: Scalar  # Whether the batch reached the optimizer.
+    logs: Logs
 
 
 Differentiate: TypeAlias = Callable[[Batch], Pass]
@@ -59,7 +75,26 @@ class Updater(abc.ABC):
         """If `accepted`, unscale the gradients and give them to the optimizer."""
 
     def advance(self, state: State, observation: Observation) -> State:
+        """The state after the step that was observed."""
         return machine.advance(self.xp, self.rule, state, observation)
+
+    def update(self, result: Pass) -> None:
+        """Apply or skip the gradients of a pass, and move the scale."""
+        observation = self.observe(result)
+        state = self.state
+        if result.overflowed is not False:
+            norm = self.xp.where(result.overflowed, math.inf, observation.norm)
+            observation = observation._replace(norm=norm)
+        self.apply(result, observation, machine.accepts(state.scale, observation))
+        self.state = self.advance(state, observation)
+
+    def was_applied(self) -> Scalar:
+        """Whether the latest update reached the optimizer."""
+        return machine.was_applied(self.state)
+
+    def logs(self) -> Logs:
+        """What a step logs about the scaler."""
+        return scaler_logs(self.state)
 
 
 class Engine(abc.ABC):
@@ -95,10 +130,6 @@ class Engine(abc.ABC):
     def commit(self, before: Snapshot, result: Pass, applied: Scalar) -> Logs:
         """Keep the new statistics only if `applied`, and return the logs. Random state moves on."""
 
-    @abc.abstractmethod
-    def revoke_unless(self, applied: Scalar, before: Snapshot) -> None:
-        """After `commit`: put back the random state and metrics too, for the batch to run again."""
-
     # SAM
 
     def look_ahead(self, differentiate: Differentiate, batch: Batch) -> Pass:
@@ -126,4 +157,10 @@ class Engine(abc.ABC):
 
 
 def repeat_eagerly(attempt: Attempt) -> Logs:
-    return next(logs for again, logs in map(attempt, itertools.count()) if not again)
+    """`Engine.loop` as a Python loop."""
+    count = 0
+    while True:
+        again, logs = attempt(count)
+        if not again:
+            return logs
+        count += 1

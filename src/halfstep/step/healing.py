@@ -1,186 +1,213 @@
-"""`heal=True`: what the host does, between steps, with a batch that float16 fails on."""
+"""`heal=True`: what the host does with a batch that no lower loss scale could save."""
 
-import functools
-import json
-import operator
-import warnings
-import zlib
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from halfstep._errors import is_out_of_memory
-from halfstep._text import printable
 from halfstep.core import formats, machine
-from halfstep.core.rules import Adaptive, Rule
-from halfstep.core.state import HOST, State, Tensor
-from halfstep.core.status import StallMonitor
+from halfstep.core.alarms import Advice
+from halfstep.core.state import HOST, State
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.report import Report
-from halfstep.step import patient as patients
-from halfstep.step.engine import Logs
-from halfstep.step.patient import MOST_PIECES, Patient, in_pieces
-from halfstep.step.program import APPLIED, SCALER_LOGS
+from halfstep.step import examination
+from halfstep.step.engine import StepResult, scaler_logs
+from halfstep.step.repairing import Proposal, Repairer
+from halfstep.step.repeatable import MOST_PIECES, RepeatableStep, in_pieces
 
-HEALED = "healed_steps"
+HEALED_STEPS = "healed_steps"
 
-_RETRIES, _CLASSIC_RETRIES = 4, 16  # Each spans what a scale is likely to be off by.
-_MANY_UNPLANNED = 5
-_LAYERS_TOLD = 4
+_FLOAT32_STEPS_BEFORE_WARNING = 5
+
+# After a search that found no plan, the next ones are made after 1, 4, 16, ... float32 steps.
+_SEARCH_AFTER = frozenset({0, *(4**power for power in range(16))})
+
+_FAILS_IN_FLOAT32 = "the batch was skipped, because it fails in float32 too."
+_NO_MEMORY = "the batch was skipped, because float32 runs out of memory on it."
 
 
 class Healer:
-    """One run's healing, and all that it remembers."""
+    """One run's healing, and all that it remembers.
 
-    def __init__(self, watch: StallMonitor) -> None:
-        self._watch, self.plan = watch, Plan()
+    A heal is whole or undone. Unless the batch is applied, the model, the scaler and the random
+    state end as the skip of the first attempt left them, even after an exception.
+    """
+
+    def __init__(self) -> None:
+        self.repairer = Repairer()
+        self.healed_steps = 0
         self._unplanned = 0  # Steps that were applied in float32 since the last repair.
         self._pieces = 1  # Of each micro-batch, for the repaired model to fit in memory.
         self._told: set[str] = set()
+        self._messages: list[str] = []
 
-    def step(self, patient: Patient, rule: Rule, retries: int) -> Logs:
-        """Train on the patient's batch, unless float32 cannot either."""
-        self._watch.advice = self._watch.advice._replace(heals=True)
-        logs = self._attempt(patient)
-        if not logs.pop(APPLIED):
-            retries = max(retries, _RETRIES if isinstance(rule, Adaptive) else _CLASSIC_RETRIES)
-            news: list[str] = []
-            logs = self._treat(patient, rule, retries, news) or logs
-            state = patient.state
-            logs |= zip(SCALER_LOGS, (state.scale, state.skipped), strict=True)
-            for message in news:  # Only now, in case warnings are errors.
-                step = state.applied + state.skipped
-                warnings.warn(f"Step {step:,}: {message}", RuntimeWarning, stacklevel=3)
-        return logs | {HEALED: self._watch.healed_steps}
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        """Read a pickle. The second release kept the plan here, and the count in the monitor."""
+        if "repairer" not in stored:
+            stored["repairer"] = Repairer(stored.pop("plan"))
+            stored["healed_steps"] = getattr(stored.pop("_watch"), "healed_steps", 0)
+            stored["_messages"] = []
+        vars(self).update(stored)
 
-    def _attempt(self, patient: Patient) -> Logs:
-        most = MOST_PIECES if self.plan.layers and patient.can_split and patient.is_alone else 1
-        logs, self._pieces = in_pieces(lambda n: patient.attempt(pieces=n), self._pieces, most)
-        return logs
+    @property
+    def has_history(self) -> bool:
+        """Whether there is anything for a checkpoint to keep."""
+        return bool(self.healed_steps or self.repairer.plan.layers)
 
-    def _retried(self, patient: Patient, rule: Rule, retries: int) -> Logs | None:
-        for _ in range(retries):
-            if not machine.can_retry(state := patient.state):
-                break
-            patient.state = machine.begin_retry(HOST, rule, state)
-            if (logs := self._attempt(patient)).pop(APPLIED):
-                return logs
-        return None
+    def take_messages(self) -> list[str]:
+        """What the user has yet to be told."""
+        messages = self._messages
+        self._messages = []
+        return messages
 
-    def _treat(self, patient: Patient, rule: Rule, retries: int, news: list[str]) -> Logs | None:
-        """The logs of the attempt that was applied, if any was."""
-        skipped = patient.state
-        if logs := self._retried(patient, rule, retries):
-            return logs
-        # The scale was not at fault, so it goes back to where one skip leaves it.
-        patient.state = skipped = skipped._replace(retried=patient.state.retried)
-        reasons, counts = zip(*patient.gather(self._check(patient)), strict=True)
-        if reason := next(filter(None, reasons), None):
-            self._once(news, "the batch was skipped, because it fails in float32 too.", reason)
+    def step(self, step: RepeatableStep, advice: Advice) -> StepResult:
+        """Train on the step's batch, unless float32 cannot either."""
+        result = self._first_attempt(step)
+        if not result.applied:
+            result = self._recover_or_undo(step, advice) or result
+            logs = result.logs | scaler_logs(step.read_state())
+            result = result._replace(logs=logs)
+        return result._replace(logs=result.logs | {HEALED_STEPS: self.healed_steps})
+
+    def _first_attempt(self, step: RepeatableStep) -> StepResult:
+        """Repairs take memory, which smaller pieces make up for."""
+        # Other ranks would wait for ever on one that ran out of memory and began again.
+        if not (self.repairer.plan.layers and step.can_split and step.is_alone):
+            return step.attempt(pieces=self._pieces)
+        result, self._pieces = in_pieces(lambda pieces: step.attempt(pieces=pieces), self._pieces)
+        return result
+
+    def _recover_or_undo(self, step: RepeatableStep, advice: Advice) -> StepResult | None:
+        """The result of the attempt that was applied, if any was."""
+        skipped = step.read_state()
+        with contextlib.ExitStack() as undo:
+            undo.callback(step.write_state, skipped)
+            undo.callback(step.bookmark())
+            step.rewind()
+            result = self._recover(step, machine.without_last_skip(HOST, skipped), advice)
+            if result is not None:
+                undo.pop_all()
+                self.healed_steps += 1
+        return result
+
+    def _recover(self, step: RepeatableStep, before: State, advice: Advice) -> StepResult | None:
+        """Try ever costlier remedies. `before` is the scaler's state without the skip."""
+        check = examination.check_in_float32(step, self._pieces)
+        step.rewind()
+        if check.failure:
+            self._tell_of_skip(_FAILS_IN_FLOAT32, check.failure)
             return None
-        before, pieces = machine.without_last_skip(HOST, skipped), max(counts)
-        if report := self._repaired(patient, pieces, news):
-            high = report.scale_window[1] / 2 if report.scale_window else before.scale
-            patient.state = machine.adopt(rule, before._replace(scale=min(before.scale, high)))
-            logs = self._attempt(patient)
-            logs = logs if logs.pop(APPLIED) else self._retried(patient, rule, retries)
-        if logs := logs or self._in_float32(patient, before, pieces, news):
-            self._watch.healed_steps += 1
-        else:
-            patient.state = skipped
-        return logs
+        if check.error:
+            self._tell_of_error("check the batch in float32", check.error, advice)
+        proposal = self._search(step, check.pieces, advice)
+        if proposal is not None:
+            result = self._attempt_repaired(step, before, proposal)
+            if result is not None:
+                return result
+        return self._attempt_in_float32(step, before, check.pieces, advice)
 
-    def _once(self, news: list[str], message: str, detail: str = "") -> None:
-        if message not in self._told:
-            self._told.add(message)
-            news.append(f"{message} {detail} No layer was changed for it. This is said once.")
-
-    def _check(self, patient: Patient) -> tuple[str | None, int]:
-        """Why float32 fails too, and in how many pieces it fits. In doubt, its step will tell."""
-        try:
-            return in_pieces(functools.partial(patients.why_float32_fails, patient), self._pieces)
-        except Exception:
-            return None, self._pieces
-
-    def _repaired(self, patient: Patient, pieces: int, news: list[str]) -> Report | None:
-        # After searches that came to nothing, the next ones come ever more seldom.
-        if self._unplanned not in (0, *(4**power for power in range(16))):
+    def _search(self, step: RepeatableStep, pieces: int, advice: Advice) -> Proposal | None:
+        if self._unplanned not in _SEARCH_AFTER:
             return None
-        reports = [r for r in patients.diagnoses(patient, pieces) if r.float32_layers]
-        plan = functools.reduce(operator.or_, (report.plan() for report in reports), self.plan)
-        if not (added := [path for path in plan.layers if path not in self.plan.layers]):
-            return None
-        patient.repair(plan)
-        self.plan, self._unplanned = plan, 0
-        rest = len(added) - _LAYERS_TOLD
-        layers = printable(", ".join(added[:_LAYERS_TOLD])) + f" and {rest} more" * (rest > 0)
-        share = min(report.float16_share or 0.0 for report in reports)
-        news.append(
-            f"halfstep repaired the model. {patients.in_a_line(reports[0])} Kept in float32 from "
-            f"now on: {layers}. {share:.0%} of the multiply-adds are still in float16."
-        )
-        return reports[0]
+        diagnoses = examination.diagnose(step, pieces)
+        step.rewind()
+        if diagnoses.error:
+            self._tell_of_error("diagnose the batch", diagnoses.error, advice)
+        return self.repairer.propose(diagnoses.reports)
 
-    def _in_float32(
-        self, patient: Patient, before: State, pieces: int, news: list[str]
-    ) -> Logs | None:
-        def attempt(count: int) -> Logs:
-            patient.state = before._replace(scale=1.0)
-            return patient.attempt(float32=True, pieces=count)
+    def _attempt_repaired(
+        self, step: RepeatableStep, before: State, proposal: Proposal
+    ) -> StepResult | None:
+        """Keep the repair only if the batch is then applied."""
+        scale = before.scale
+        if proposal.highest_scale is not None:
+            scale = min(scale, proposal.highest_scale / 2)
+        start = machine.adopt(step.rule, before._replace(scale=scale))
+        with contextlib.ExitStack() as undo:
+            undo.callback(step.repair(proposal.plan))
+            result, pieces = _attempt_within_memory(step, start, self._pieces, float32=False)
+            if result is None or not result.applied:
+                step.rewind()
+                return None
+            undo.pop_all()
+        last = step.read_state()
+        step.write_state(machine.after_retries(HOST, step.rule, before, last, start.scale))
+        self.repairer.keep(proposal)
+        self._pieces = pieces
+        self._unplanned = 0
+        self._messages.append(proposal.describe())
+        return result
 
-        try:
-            logs = in_pieces(
-                attempt, pieces, MOST_PIECES if patient.can_split and patient.is_alone else 1
-            )[0]
-        except Exception as error:
-            if not is_out_of_memory(error) or not patient.is_alone:
-                raise
-            self._once(news, "the batch was skipped, because float32 runs out of memory on it.")
+    def _attempt_in_float32(
+        self, step: RepeatableStep, before: State, pieces: int, advice: Advice
+    ) -> StepResult | None:
+        result, _ = _attempt_within_memory(step, before._replace(scale=1.0), pieces, float32=True)
+        if result is None:
+            self._tell_of_skip(_NO_MEMORY)
             return None
-        if not logs.pop(APPLIED):
-            self._once(news, "the batch was skipped, because it fails in float32 too.")
+        if not result.applied:
+            self._tell_of_skip(_FAILS_IN_FLOAT32)
             return None
-        patient.state = machine.after_float32_step(HOST, before)
+        step.write_state(machine.after_float32_step(HOST, before))
         self._unplanned += 1
-        if self._unplanned == _MANY_UNPLANNED:
-            news.append(
-                f"float16 has failed on {_MANY_UNPLANNED} batches for which no plan of float32 "
+        if self._unplanned == _FLOAT32_STEPS_BEFORE_WARNING:
+            self._messages.append(
+                f"float16 has failed on {self._unplanned} batches for which no plan of float32 "
                 "layers was found. They were applied in float32, so none is lost, but each takes "
-                f"several steps' time. Run {self._watch.advice.diagnose} on one to see why."
+                f"several steps' time. Run {advice.diagnose} on one to see why."
             )
-        return logs
+        return result
+
+    def _tell_of_skip(self, message: str, detail: str | None = None) -> None:
+        sentences = [message, detail, "No layer was changed for it."]
+        self._tell_once(message, " ".join(sentence for sentence in sentences if sentence))
+
+    def _tell_of_error(self, task: str, error: str, advice: Advice) -> None:
+        self._tell_once(
+            task,
+            f"float16 failed, and halfstep could not {task}, because of this error:\n{error}\n"
+            "A batch for which no repair is found is applied in float32, which takes several "
+            f"steps' time. Run {advice.diagnose} to see the traceback.",
+        )
+
+    def _tell_once(self, topic: str, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self._messages.append(f"{message} This is said once.")
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {HEALED: self._watch.healed_steps, "unplanned": self._unplanned}
+        """The record of repairs."""
         return formats.HEALING.write(
-            {"plan": self.plan.to_dict(), "pieces": self._pieces, **counts}
+            {
+                "plan": self.repairer.plan.to_dict(),
+                "pieces": self._pieces,
+                HEALED_STEPS: self.healed_steps,
+                "unplanned": self._unplanned,
+            }
         )
 
     def load_state_dict(
         self, stored: formats.Stored | None, repair: Callable[[Plan], object]
     ) -> None:
-        """Repairs that were made after the checkpoint stay. With none, the counts start over."""
-        content = formats.HEALING.read(stored or Healer(StallMonitor()).state_dict())
-        plan = Plan.from_dict(content["plan"]) | self.plan
-        if {*plan.layers} != {*self.plan.layers}:
-            repair(plan)
-        self._watch.healed_steps, self._unplanned = content[HEALED], content["unplanned"]
-        self.plan, self._pieces = plan, max(self._pieces, content["pieces"])
+        """Resume from a record, and `repair` as it says. With none, the counts start over."""
+        content = formats.HEALING.read(stored or Healer().state_dict())
+        self.repairer.resume(Plan.from_dict(content["plan"]), repair)
+        self.healed_steps = content[HEALED_STEPS]
+        self._unplanned = content["unplanned"]
+        self._pieces = max(self._pieces, content["pieces"])
 
 
-def to_bytes(stored: formats.Stored, size: int = 0) -> np.ndarray:
-    """For a checkpoint that holds only arrays, and perhaps only ones of a fixed size."""
-    packed = zlib.compress(json.dumps(stored).encode())
-    if 0 < size < len(packed):
-        raise ValueError(
-            f"The plan takes {len(packed)} bytes, and a checkpoint has room for {size}."
-        )
-    return np.frombuffer(packed.ljust(size, b"\0"), np.uint8).copy()
+def _attempt_within_memory(
+    step: RepeatableStep, state: State, pieces: int, float32: bool
+) -> tuple[StepResult | None, int]:
+    """An attempt from that state, and how many pieces it took. `None` if none were enough."""
 
+    def attempt(pieces: int) -> StepResult:
+        step.write_state(state)
+        return step.together(lambda: step.attempt(float32, pieces))
 
-def from_bytes(array: Tensor) -> formats.Stored:
     try:
-        return json.loads(zlib.decompressobj().decompress(np.asarray(array, np.uint8).tobytes()))
-    except (zlib.error, ValueError) as error:
-        raise ValueError("The checkpoint's record of repairs is damaged.") from error
+        return in_pieces(attempt, pieces, MOST_PIECES if step.can_split else 1)
+    except Exception as error:  # Frameworks share no class for running out of memory.
+        if not is_out_of_memory(error):
+            raise
+    return None, pieces

@@ -8,51 +8,103 @@ from collections.abc import Iterator
 from halfstep.core import machine
 from halfstep.core.sam import SAM, stride
 from halfstep.core.settings import StepOptions
-from halfstep.core.state import Scalar, select
-from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass, Snapshot, Updater
+from halfstep.core.state import HOST, Scalar, State, select
+from halfstep.step.engine import (
+    Batch,
+    Differentiate,
+    Engine,
+    Logs,
+    Pass,
+    Snapshot,
+    StepResult,
+    Updater,
+)
 
-SCALER_LOGS = ("loss_scale", "skipped_steps")
-APPLIED = "applied"  # A log for the healer, which takes it out again.
 
-
-def run_step(engine: Engine, updater: Updater, options: StepOptions, batch: Batch) -> Logs:
+def run_step(
+    engine: Engine,
+    updater: Updater,
+    options: StepOptions,
+    batch: Batch,
+    *,
+    before: Snapshot = None,
+    first: Pass | None = None,
+) -> StepResult:
     """Train on one batch: apply it, at a lower scale if need be, or else change nothing.
 
-    With `heal`, the host waits for each step anyway, so retries are left to `healing.Healer`.
+    A batch that is skipped has used up its random draws, as one that is applied has.
+
+    Args:
+        engine: The model with its loss.
+        updater: The optimizer with its scale.
+        options: What the step does beyond scaling.
+        batch: What the engine is given.
+        before: The engine's snapshot at the start of the step, if the caller has taken it.
+        first: The first pass, if someone else's loop has made it already.
     """
-    differentiate, before = _differentiation(engine, options), engine.snapshot()
+    differentiate = _differentiation(engine, options)
+    retries = options.most_retries(updater.rule)
+    before = engine.snapshot() if before is None else before
+
+    def make_pass() -> Pass:
+        engine.begin_attempt()
+        with _recovering(engine, before):
+            return differentiate(batch)
+
+    def update(result: Pass) -> None:
+        if result.gradients is not None:
+            updater.update(result)
+
+    def commit(result: Pass) -> Logs:
+        return engine.commit(before, result, updater.was_applied()) | updater.logs()
+
+    if not retries:
+        result = first or make_pass()
+        update(result)
+        logs = commit(result)
+        return StepResult(updater.was_applied(), logs)
+
+    start = updater.state
 
     def attempt(count: Scalar) -> tuple[Scalar, Logs]:
         # Even the first attempt is made inside a compiled loop, so that the model is compiled once.
-        # There `count` is a tensor, and restoring what has not changed yet does no harm.
-        if (retrying := count > 0) is not False:
+        # There `is_retry` is a tensor, and restoring what has not changed yet does no harm.
+        is_retry = count > 0
+        may_be_retry = is_retry is not False
+        if may_be_retry:
             engine.restore(before)
-            lowered = machine.begin_retry(updater.xp, updater.rule, state := updater.state)
-            updater.state = select(updater.xp, retrying, lowered, state)
-        engine.begin_attempt()
-        with _recovering(engine, before):
-            result = differentiate(batch)
-        if result.gradients is not None:
-            update(updater, result)
+            _lower_scale_if(is_retry, updater)
+        scale = updater.state.scale
+        result = first if first and not may_be_retry else make_pass()
+        update(result)
         state = updater.state
-        logs = engine.commit(before, result, machine.was_applied(state))
-        logs |= zip(SCALER_LOGS, (state.scale, state.skipped), strict=True)
-        if options.heal:
-            logs[APPLIED] = machine.was_applied(state)
-            engine.revoke_unless(logs[APPLIED], before)
-        return machine.can_retry(state) & (count < options.retries), logs
+        again = machine.can_retry(state) & (count < retries)
+        if may_be_retry:
+            xp = updater.xp
+            settled = machine.after_retries(xp, updater.rule, start, state, scale)
+            updater.state = select(xp, is_retry & xp.logical_not(again), settled, state)
+        return again, commit(result)
 
-    return engine.loop(attempt) if options.retries and not options.heal else attempt(0)[1]
+    with _undoing_retries(updater, start):
+        logs = engine.loop(attempt)
+    return StepResult(updater.was_applied(), logs)
 
 
-def update(updater: Updater, result: Pass) -> None:
-    """Apply or skip the gradients of a pass, and move the scale."""
-    observation, state = updater.observe(result), updater.state
-    if result.overflowed is not False:
-        norm = updater.xp.where(result.overflowed, math.inf, observation.norm)
-        observation = observation._replace(norm=norm)
-    updater.apply(result, observation, machine.accepts(state.scale, observation))
-    updater.state = updater.advance(state, observation)
+def _lower_scale_if(is_retry: Scalar, updater: Updater) -> None:
+    state = updater.state
+    lowered = machine.begin_retry(updater.xp, updater.rule, state)
+    updater.state = select(updater.xp, is_retry, lowered, state)
+
+
+@contextlib.contextmanager
+def _undoing_retries(updater: Updater, start: State) -> Iterator[None]:
+    """After an exception, leave no scale behind that was lowered only for a retry."""
+    try:
+        yield
+    except BaseException:
+        if updater.xp is HOST and updater.state.applied == start.applied:
+            updater.state = start
+        raise
 
 
 def sharpness_aware(engine: Engine, sam: SAM, differentiate: Differentiate, batch: Batch) -> Pass:
@@ -76,7 +128,8 @@ def sharpness_aware(engine: Engine, sam: SAM, differentiate: Differentiate, batc
 
 def _differentiation(engine: Engine, options: StepOptions) -> Differentiate:
     """Nest SAM and accumulation around the engine's plain pass."""
-    sam, steps = options.sam, options.accumulation_steps
+    sam = options.sam
+    steps = options.accumulation_steps
     differentiate: Differentiate = engine.gradients
     if sam and sam.per_micro_batch:
         differentiate = functools.partial(sharpness_aware, engine, sam, differentiate)
@@ -89,6 +142,7 @@ def _differentiation(engine: Engine, options: StepOptions) -> Differentiate:
 
 @contextlib.contextmanager
 def _recovering(engine: Engine, before: Snapshot) -> Iterator[None]:
+    """After an exception, put the model back as it was."""
     try:
         yield
     except BaseException:

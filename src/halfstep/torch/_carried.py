@@ -1,7 +1,8 @@
 """Snapshots of what one forward pass carries into the next, such as BatchNorm statistics."""
 
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,114 @@ from torch import Tensor, nn
 from halfstep._arrays.torch import DTensor
 from halfstep.core.state import Scalar
 from halfstep.torch import _compat
-from halfstep.torch._copies import Copies, Habits, choose
+from halfstep.torch._copies import MutationCache, TensorSnapshot, choose
+
+_MACHINERY = frozenset(vars(nn.Module()))  # The attributes that every module has.
+_ABSENT = object()
 
 _Table: TypeAlias = dict[str, Any]
 
-_EVERY_MODULES = set(vars(nn.Module()))
-_ABSENT = object()
+
+class _SavedTable(NamedTuple):
+    """A module's buffers or attributes, with a copy."""
+
+    now: _Table
+    then: _Table
+
+
+class _Assignment(NamedTuple):
+    """A name that was given another object."""
+
+    table: _Table
+    name: str
+    old: Any
+    new: Any
+
+
+class ModelSnapshot:
+    """A model's buffers, frozen weights and attributes that hold tensors, as they are now."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        cache: MutationCache | None = None,
+        modules: Sequence[nn.Module] | None = None,
+    ) -> None:
+        """`modules` are the model's, for a caller that has listed them already."""
+        modules = list(model.modules()) if modules is None else modules
+        self._tables: list[list[_SavedTable]] = []  # For each module.
+        values: list[Any] = []
+        frozen = []
+        for module in modules:
+            buffers, weights = _compat.tables(module)
+            values += buffers.values()
+            frozen += [w for w in weights.values() if _is_frozen(w)]
+            # PyTorch's own modules keep their state in buffers, and their machinery in attributes.
+            if not _compat.is_pytorchs_own(module):
+                attributes = vars(module)
+                values += [attributes[name] for name in attributes.keys() - _MACHINERY]
+                self._tables.append([_saved(buffers), _saved(attributes)])
+            elif buffers:
+                self._tables.append([_saved(buffers)])
+        if frozen and any(map(_compat.is_fully_sharded, modules)):
+            frozen = []  # FSDP2 frees and refills their memory.
+        self.tensors = {id(value): value for value in values if is_plain_leaf(value)}
+        cache = MutationCache() if cache is None else cache
+        self._values = TensorSnapshot(self.tensors.values(), frozen, cache)
+
+    def restore(self) -> None:
+        """Put it all back."""
+        self.keep_finite_if(False)
+
+    def keep_finite_if(self, condition: Scalar) -> None:
+        """Put back the old values, except where `condition` holds and the new one is finite."""
+        self._values.keep_finite_if(condition)
+        for tables in self._tables:
+            changes = [change for table in tables for change in _assignments(table)]
+            if not any(_holds_tensors(each.old) or _holds_tensors(each.new) for each in changes):
+                continue
+            if all(_are_alike(change.old, change.new) for change in changes):
+                with torch.enable_grad():
+                    for table, name, old, new in changes:
+                        table[name] = choose(condition, new, old)
+            elif not condition:  # A cache has grown, say. Its length goes back along with it.
+                for change in changes:
+                    _take_back(change)
+
+    def writes_until(self, later: "ModelSnapshot") -> list[Callable[[], object]]:
+        """The writes to tensors that were made between the two snapshots."""
+        return self._values.edits_until(later._values)
+
+
+def is_plain_leaf(value: object) -> bool:
+    """Whether it is a tensor that no graph has made, and that is not a weight."""
+    return type(value) in (Tensor, DTensor) and value.is_leaf  # type: ignore[attr-defined]
+
+
+def _is_frozen(weight: object) -> bool:
+    return type(weight) is nn.Parameter and not weight.requires_grad
+
+
+def _saved(table: _Table) -> _SavedTable:
+    return _SavedTable(table, table.copy())
+
+
+def _assignments(table: _SavedTable) -> Iterator[_Assignment]:
+    now, then = table
+    if len(now) == len(then) and all(map(operator.is_, now.values(), then.values())):
+        return
+    for name in (now.keys() | then.keys()) - _MACHINERY:
+        old = then.get(name, _ABSENT)
+        new = now.get(name, _ABSENT)
+        if old is not new:
+            yield _Assignment(now, name, old, new)
+
+
+def _take_back(change: _Assignment) -> None:
+    if change.old is _ABSENT:
+        del change.table[change.name]
+    else:
+        change.table[change.name] = change.old
 
 
 def _holds_tensors(value: object) -> bool:
@@ -23,61 +126,7 @@ def _holds_tensors(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
-def _alike(a: object, b: object) -> bool:
-    both = type(a) is type(b) is Tensor
-    return both and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)  # type: ignore[attr-defined]
-
-
-class Carried:
-    """A model's buffers, frozen weights and attributes that hold tensors, as they are now."""
-
-    def __init__(self, model: nn.Module, habits: Habits | None = None) -> None:
-        self._modules: list[list[tuple[_Table, _Table]]] = []
-        tensors: list[object] = []
-        frozen: list[Tensor] = []
-        for module in model.modules():
-            buffers, weights = _compat.tables(module)
-            tensors += buffers.values()
-            frozen += (
-                p for p in weights.values() if type(p) is nn.Parameter and not p.requires_grad
-            )
-            tables = [buffers] if buffers else []
-            # PyTorch's own modules keep their state in buffers, and their machinery in attributes.
-            if not _compat.is_pytorchs_own(module):
-                tables = [buffers, attributes := vars(module)]
-                tensors += (attributes[name] for name in attributes.keys() - _EVERY_MODULES)
-            if tables:
-                self._modules.append([(table, table.copy()) for table in tables])
-        plain = {id(t): t for t in tensors if type(t) in (Tensor, DTensor) and t.is_leaf}  # type: ignore[attr-defined]
-        if frozen and any(map(_compat.is_fully_sharded, model.modules())):
-            frozen = []  # FSDP2 frees and refills their memory.
-        self._copies = Copies(plain.values(), frozen, Habits() if habits is None else habits)  # type: ignore[arg-type]
-
-    def restore(self) -> None:
-        self.keep_finite_if(False)
-
-    def keep_finite_if(self, condition: Scalar) -> None:
-        """Put back the old values, except where `condition` holds and the new one is finite."""
-        self._copies.keep_finite_if(condition)
-        for tables in self._modules:
-            changes = list(_assignments(tables))
-            if not any(_holds_tensors(old) or _holds_tensors(new) for *_, old, new in changes):
-                continue
-            if all(_alike(old, new) for *_, old, new in changes):
-                with torch.enable_grad():
-                    for table, name, old, new in changes:
-                        table[name] = choose(condition, new, old)
-            elif not condition:  # A cache has grown, say. Its length goes back along with it.
-                for table, name, old, _ in changes:
-                    table[name] = old
-                    if old is _ABSENT:
-                        del table[name]
-
-
-def _assignments(tables: list[tuple[_Table, _Table]]) -> Iterator[tuple[_Table, str, Any, Any]]:
-    """Each name that was given another object, with the old one and the new."""
-    for now, then in tables:
-        if [*map(id, now.values())] != [*map(id, then.values())]:
-            for name in (now.keys() | then.keys()) - _EVERY_MODULES:
-                if (old := then.get(name, _ABSENT)) is not (new := now.get(name, _ABSENT)):
-                    yield now, name, old, new
+def _are_alike(old: object, new: object) -> bool:
+    if type(old) is not Tensor or type(new) is not Tensor:
+        return False
+    return old.shape == new.shape and old.dtype == new.dtype and old.device == new.device

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from halfstep._patching import Patch, Shared
-from halfstep.torch._counters import uncounted
+from halfstep.integrations import peft
 
 if TYPE_CHECKING or torch.distributed.is_available():
     from torch.distributed.fsdp import FSDPModule
@@ -47,10 +47,22 @@ CONVERT, REPLICATE, SCRIPT = "_apply", "_replicate_for_data_parallel", "__prepar
 """The methods behind `.half()`, `DataParallel` and `torch.jit.script`, none of which has a hook."""
 
 
+def autocast_device(model: nn.Module) -> str:
+    """The accelerator, if the model has any weight there: its first may be on the CPU."""
+    return next((weight.device.type for weight in model.parameters() if not weight.is_cpu), "cpu")
+
+
 def autocast_for(model: nn.Module, dtype: torch.dtype) -> torch.autocast:
-    """For the accelerator, if the model has any weight there: its first may be on the CPU."""
-    device = next((p.device.type for p in model.parameters() if not p.is_cpu), "cpu")
-    return torch.autocast(device, dtype, dtype != torch.float32)
+    """Autocast on the model's device. `torch.float32` turns it off."""
+    return torch.autocast(autocast_device(model), dtype, enabled=dtype != torch.float32)
+
+
+def forget_compiled_code() -> None:
+    """Compiled code does not notice that a module's `forward` was replaced.
+
+    The compiler files its code by function and not by model, so all of it has to go.
+    """
+    torch.compiler.reset()
 
 
 @torch.compiler.assume_constant_result  # So it runs as plain Python, while a graph is traced.
@@ -115,7 +127,7 @@ def instances_of(cls: type[T]) -> list[T]:
 
 def joins(model: DistributedDataParallel) -> bool:
     """Whether `join` has been used on the model."""
-    return hasattr(model, "_join_config") and model._join_config.enable
+    return model._join_config.enable
 
 
 class _AfterJoin:
@@ -128,14 +140,14 @@ class _AfterJoin:
         model: Any = self.model()
         DistributedDataParallel._sync_final_model(model, is_last_joiner)
         for listener in filter(None, (reference() for reference in self.listeners)):
-            listener(model.process_group, model._authoritative_rank)
+            listener(model, model._authoritative_rank)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (DistributedDataParallel._sync_final_model, self.model())
 
 
 def after_join(model: DistributedDataParallel, listener: Callable[[Any, int], None]) -> None:
-    """Tell a method the group and the rank that went furthest. `model.join()` takes no hooks."""
+    """Tell a method the model and the rank that went furthest. `model.join()` takes no hooks."""
     if not isinstance(hook := vars(model).get("_sync_final_model"), _AfterJoin):
         hook = vars(model)["_sync_final_model"] = _AfterJoin(model)
     hook.listeners.append(weakref.WeakMethod(listener))
@@ -153,42 +165,24 @@ def unsynced(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def save_with_adapter(config: Any, entries: dict[str, object]) -> None:
-    """PEFT drops unknown settings, but keeps `auto_mapping`, which it fills as it saves."""
-    vars(config)["save_pretrained"] = functools.partial(_save_adapter_config, config, entries)
+def forget_unfinished_pass(model: nn.Module) -> None:
+    """After an exception, DDP and FSDP2 would wait for the rest of the pass."""
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            module.reducer._reset_state()
+    outermost = next(filter(is_fully_sharded, model.modules()), None)
+    if hasattr(outermost, "reset_iter_state"):  # Older versions of PyTorch have no way to.
+        outermost.reset_iter_state()
 
 
-def _save_adapter_config(
-    config: Any, entries: dict[str, object], folder: str, **options: Any
-) -> None:
-    options["auto_mapping_dict"] = (options.get("auto_mapping_dict") or {}) | entries
-    type(config).save_pretrained(config, folder, **options)
+def is_collective(operation: "torch._ops.OpOverload") -> bool:
+    """Whether other ranks have to run the operation too."""
+    if operation.namespace == "_c10d_functional":
+        return operation.overloadpacket.__name__ not in ("wait_tensor", "_wrap_tensor_autograd")
+    return operation.namespace == "c10d"
 
 
-def subject_of(trainer: Any) -> tuple[nn.Module, Callable[..., object]]:
-    """A Transformers trainer's model and loss. Only a private method puts a batch on its device."""
-
-    def loss_fn(model: nn.Module, batch: object) -> object:
-        with uncounted([trainer]):
-            return trainer.compute_loss(model, trainer._prepare_inputs(batch))
-
-    return trainer.model, loss_fn
-
-
-@contextlib.contextmanager
-def logging_as(module: Any, hook: str) -> Iterator[None]:
-    """Lightning files a log under the hook that is running."""
-    running, module._current_fx_name = module._current_fx_name, hook
-    try:
-        yield
-    finally:
-        module._current_fx_name = running
-
-
-def replace_closure_loss(closure: Any, loss: Tensor) -> None:
-    """The loss that Lightning hands to callbacks, which it has taken from the first attempt."""
-    if (result := getattr(closure, "_result", None)) is not None:
-        result.loss = loss
+_save_adapter_config = peft.save_config  # Released pickles of PEFT models name it so.
 
 
 def apply_to_tensors(

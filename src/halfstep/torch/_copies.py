@@ -1,9 +1,12 @@
 """Copies of tensors that a pass may change in place, at no cost for large ones that it does not."""
 
+import enum
+import functools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,38 +15,64 @@ from torch.utils.weak import WeakIdKeyDictionary
 from halfstep._arrays import torch as arrays
 from halfstep.core.state import Scalar
 
-_SMALL = 2**18  # Bytes. Copying is as cheap as watching.
-_FROZEN_BUDGET = 2**28  # A kernel may ask to write what it only reads, and so cause a copy.
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHANGES, _CONSTANT = "changes", "constant"
+SMALL = 2**18
+"""Bytes. To copy a tensor of this size is as cheap as to watch it."""
 
-Habits = WeakIdKeyDictionary
+# Bytes of large tensors whose habit one snapshot tries to learn, by a lazy copy. A kernel may ask
+# to write what it only reads, and that makes the copy real.
+_LEARNING_BUDGET = 2**28
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Habit(enum.Enum):
+    """What passes do to a tensor."""
+
+    CHANGES = enum.auto()
+    CONSTANT = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+MutationCache: TypeAlias = WeakIdKeyDictionary
 """What earlier steps showed of each large or frozen tensor: that it changes, or is constant."""
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def bits(tensor: Tensor) -> Tensor:
     """This rank's values, in a dtype that has all operations. float8 and uint32 do not."""
     tensor = arrays.local(tensor.detach())
-    usual = tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize > 1)
-    return tensor if usual else tensor.view(_SAME_SIZE[tensor.itemsize])
+    if tensor.is_complex() or _can_be_nan(tensor):
+        return tensor
+    return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 
-def _join(tensors: list[Tensor]) -> Tensor:
-    flat = [tensor.reshape(-1) for tensor in tensors]
-    return torch.cat(flat) if len(flat) > 1 else flat[0].clone()
+def _can_be_nan(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    flat = [tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in tensors]
+    return torch.cat(flat)
+
+
+def _parts_like(tensors: list[Tensor], joined: Tensor) -> list[Tensor]:
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def choose(condition: Scalar, new: Tensor, old: Tensor) -> Tensor:
     """The new values where `condition` holds and they are finite. Masks hold -inf on purpose."""
     if condition is False:
         return old
-    keep = new < math.inf if new.is_floating_point() and new.itemsize > 1 else None
+    if not _can_be_nan(new):
+        return new if condition is True else new.where(condition.to(new.device), old)
+    keep = new < math.inf
     if condition is not True:
-        keep = condition.to(new.device) if keep is None else keep & condition.to(new.device)
-    return new if keep is None else new.where(keep, old)
+        keep = keep & condition.to(new.device)
+    return new.where(keep, old)
 
 
-def _is_writable(tensor: Tensor) -> bool:
+def is_writable(tensor: Tensor) -> bool:
+    """Whether a pass can change its values in place, and they can be copied back."""
     if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return False
     if tensor.is_meta or tensor.is_quantized or tensor.is_inference():
@@ -51,59 +80,110 @@ def _is_writable(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or 0 not in tensor.stride()  # An expanded one is read-only.
 
 
-class Copies:
+class TensorSnapshot:
     """The values of `tensors` and of `frozen` weights, as they are now.
 
     Small tensors are copied, all in one go. The rest get a copy that takes no memory until one of
     the two is written to. Where that cannot be had, a tensor is copied once it was seen to change.
     """
 
-    def __init__(self, tensors: Iterable[Tensor], frozen: list[Tensor], habits: Habits) -> None:
-        self._habits = habits
-        self._lazy: list[tuple[Tensor, Tensor]] = []
-        self._versions: list[tuple[Tensor, int]] = []
-        self._groups: dict[object, list[Tensor]] = defaultdict(list)
-        for tensor in filter(_is_writable, tensors):
-            self._add(tensor, _CHANGES if tensor.nbytes <= _SMALL else habits.get(tensor))
-        budget = _FROZEN_BUDGET
-        for weight in sorted(filter(_is_writable, frozen), key=Tensor.numel):
-            budget -= weight.nbytes
-            self._add(weight, habits.get(weight, None if budget > 0 else _CONSTANT))
-        self._saved = [_join(group) for group in self._groups.values()]
+    def __init__(
+        self, tensors: Iterable[Tensor], frozen: Iterable[Tensor], cache: MutationCache
+    ) -> None:
+        self._cache = cache
+        self._groups: dict[object, list[Tensor]] = defaultdict(list)  # Each is copied in one go.
+        self._single: list[tuple[Tensor, Tensor]] = []  # With a copy, which may be lazy.
+        self._watched: list[tuple[Tensor, int]] = []  # With its version.
+        large = []
+        for tensor in filter(is_writable, tensors):
+            if tensor.nbytes <= SMALL:
+                self._groups[tensor.device, tensor.dtype].append(tensor)
+            else:
+                large.append(tensor)
+        # Buffers are likelier to change than frozen weights are, and small tensors than large.
+        large.sort(key=Tensor.numel)
+        large += sorted(filter(is_writable, frozen), key=Tensor.numel)
+        self._add_by_habit(large)
+        self._bits = [[bits(tensor) for tensor in group] for group in self._groups.values()]
+        self._joined = [_joined(group) for group in self._bits]
 
-    def _add(self, tensor: Tensor, habit: str | None) -> None:
-        if habit is _CHANGES and not isinstance(tensor, nn.Parameter):
-            bits = _bits(tensor)
-            alone = id(tensor) if tensor.nbytes > _SMALL else None
-            self._groups[bits.device, bits.dtype, alone].append(bits)
-        elif habit is _CHANGES:  # `weight.data = ...` gives it other memory than a view would see.
-            self._lazy.append((tensor, tensor.detach().clone()))
-        elif habit is None and (copy := arrays.lazy_clone(tensor)) is not None:
-            self._lazy.append((tensor, copy))
-        else:
-            self._versions.append((tensor, arrays.version(tensor)))
+    def _add_by_habit(self, tensors: list[Tensor]) -> None:
+        budget = _LEARNING_BUDGET
+        for tensor in tensors:
+            habit = self._cache.get(tensor, _Habit.UNKNOWN)
+            copy = None
+            if habit is _Habit.CHANGES:
+                copy = tensor.detach().clone()
+            elif habit is _Habit.UNKNOWN and not _is_packed_weight(tensor):
+                budget -= tensor.nbytes
+                copy = arrays.lazy_clone(tensor) if budget > 0 else None
+            if copy is None:
+                self._watched.append((tensor, arrays.version(tensor)))
+            else:
+                self._single.append((tensor, copy))
 
     @torch.no_grad()
     def keep_finite_if(self, condition: Scalar) -> None:
         """Put back the old values, except where `condition` holds and the new one is finite."""
-        for group, old in zip(self._groups.values(), self._saved, strict=True):
-            values = old if condition is False else choose(condition, _join(group), old)
-            parts = values.split([t.numel() for t in group])
-            arrays.restore_(group, [p.view(t.shape) for p, t in zip(parts, group, strict=True)])
-        for tensor, old in self._lazy:
-            if arrays.is_untouched(tensor, old) or tensor.shape != old.shape:
+        for group, old in zip(self._bits, self._joined, strict=True):
+            if condition is True and not _can_be_nan(old):
                 continue
-            new, old = _bits(tensor), _bits(old)
-            if self._habits.get(tensor) is not _CHANGES:
-                self._habits[tensor] = _CONSTANT if torch.equal(new, old) else _CHANGES
+            values = old if condition is False else choose(condition, _joined(group), old)
+            arrays.restore_(group, _parts_like(group, values))
+        for tensor, copy in self._single:
+            if arrays.is_untouched(tensor, copy) or tensor.shape != copy.shape:
+                continue
+            new = bits(tensor)
+            old = bits(copy)
+            if self._cache.get(tensor) is not _Habit.CHANGES:
+                self._cache[tensor] = _Habit.CONSTANT if torch.equal(new, old) else _Habit.CHANGES
             new.copy_(choose(condition, new, old))
-        for tensor, version in self._versions:
-            if arrays.version(tensor) != version and self._habits.get(tensor) is not _CHANGES:
-                self._habits[tensor] = _CHANGES
-                if _bits(tensor).isnan().any():
-                    warnings.warn(
-                        f"A forward pass wrote NaN into a tensor of shape {tuple(tensor.shape)} "
-                        "that had never changed before, so it could not be rolled back. Reset it.",
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
+        for tensor, version in self._watched:
+            if arrays.version(tensor) != version:
+                self._note_late_change(tensor)
+
+    def _note_late_change(self, tensor: Tensor) -> None:
+        if self._cache.get(tensor) is _Habit.CHANGES:
+            return
+        self._cache[tensor] = _Habit.CHANGES
+        if bits(tensor).isnan().any():
+            warnings.warn(
+                f"A forward pass wrote NaN into a tensor of shape {tuple(tensor.shape)} "
+                "that had never changed before, so it could not be rolled back. Reset it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def copies(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor that was copied, with the bits that it had."""
+        for tensors, group, joined in zip(
+            self._groups.values(), self._bits, self._joined, strict=True
+        ):
+            yield from zip(tensors, _parts_like(group, joined), strict=True)
+        for tensor, copy in self._single:
+            yield tensor, bits(copy)
+
+    def edits_until(self, later: "TensorSnapshot") -> list[Callable[[], object]]:
+        """The writes that were made between the two snapshots."""
+        before = {id(tensor): old for tensor, old in self.copies()}
+        return [
+            functools.partial(_write, tensor, new)
+            for tensor, new in later.copies()
+            if id(tensor) in before and not are_same(before[id(tensor)], new)
+        ]
+
+
+def _is_packed_weight(tensor: Tensor) -> bool:
+    """A large tensor of integers is most likely a quantized weight, which kernels only read."""
+    return tensor.nbytes > SMALL and not (_can_be_nan(tensor) or tensor.is_complex())
+
+
+def are_same(old: Tensor, new: Tensor) -> bool:
+    """Whether two tensors hold the same values, NaN included."""
+    if old.shape != new.shape or old.dtype != new.dtype:
+        return False
+    return torch.equal(old, new) or bool(((old == new) | (old.isnan() & new.isnan())).all())
+
+
+def _write(tensor: Tensor, values: Tensor) -> None:
+    bits(tensor).copy_(values)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
@@ -14,8 +14,9 @@ from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.state import Scalar
 from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass
-from halfstep.torch import _scaler
-from halfstep.torch._carried import Carried
+from halfstep.torch import _optimizers
+from halfstep.torch._carried import ModelSnapshot
+from halfstep.torch._moments import Moment, Scope, bookmark_batch
 
 _Pairs = list[tuple[Tensor, Tensor]]  # Weights with their gradients.
 
@@ -28,41 +29,54 @@ class Part(NamedTuple):
     is_last: bool = True  # DDP averages the gradients across ranks only after the last part.
 
 
-class _Snapshot(NamedTuple):
-    carried: Carried
-    rewind: Callable[[], None]
+class TorchSnapshot(NamedTuple):
+    """The state before a pass."""
+
+    carried: ModelSnapshot  # The part that a skipped step rolls back.
+    restore: Callable[[], None]  # Puts back all of it, for the pass to run again.
 
 
 class TorchEngine(Engine):
-    """Runs `backward`, which adds a part's scaled gradients to `.grad` and returns its logs."""
+    """One model with its loss.
+
+    Args:
+        scope: What the passes may change.
+        optimizer: The optimizer whose gradients are taken.
+        backward: Adds a part's scaled gradients to `.grad`, and returns its logs.
+        group: The ranks that decide together.
+        repeated: The batch, as a part, if passes may run more than once.
+    """
 
     xp = torch
 
     def __init__(
         self,
-        model: nn.Module,
+        scope: Scope,
         optimizer: Optimizer,
         backward: Callable[[Part], Logs],
-        scaler: _scaler.Scaler,
-        repeats_passes: bool,
+        group: arrays.Group,
+        repeated: Part | None = None,
     ) -> None:
-        self._model, self._optimizer, self._backward = model, optimizer, backward
-        self._group, self._habits = scaler.ranks, scaler.habits
-        self._repeats_passes = repeats_passes
-        self._parameters = _scaler.parameters(optimizer)
-        self._device = _scaler.main_device(optimizer)
+        self._scope = scope
+        self._optimizer = optimizer
+        self._backward = backward
+        self._group = group
+        self._repeated = repeated
+        self._parameters = _optimizers.parameters(optimizer)
+        self._device = _optimizers.main_device(optimizer)
 
     def begin_attempt(self) -> None:
         self._optimizer.zero_grad()
 
     def gradients(self, batch: Part) -> Pass:
-        no_sync = getattr(self._model, "no_sync", contextlib.nullcontext)
+        before = None if batch.share else self._scope.carried()
+        no_sync = getattr(self._scope.model, "no_sync", contextlib.nullcontext)
         with contextlib.nullcontext() if batch.is_last else no_sync():
-            before = None if batch.share else Carried(self._model, self._habits)
             logs = self._backward(batch)
-        if before:
+        if before is not None:
             before.restore()
-        return Pass(self._parameters, logs, arrays.local(logs["loss"]).isfinite().to(self._device))
+        loss_finite = arrays.is_finite(arrays.local(logs["loss"]))
+        return Pass(self._parameters, logs, loss_finite.to(self._device))
 
     def accumulate(self, differentiate: Differentiate, steps: int, batch: Part) -> Pass:
         """The batch's data is a list of its parts."""
@@ -72,31 +86,28 @@ class TorchEngine(Engine):
             total = total.plus(more, self._parameters, logs)
         return total
 
-    def snapshot(self) -> _Snapshot:
-        carried = Carried(self._model, self._habits)
-        if not self._repeats_passes:
-            return _Snapshot(carried, lambda: None)
-        devices = {p.device for p in self._parameters}
-        rewind = arrays.bookmark_randomness(devices)
-        if self._device.type == "cuda" and any(
-            isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()
-        ):
-            rewind()  # cuDNN keeps a generator for dropout, which it seeds anew only after this.
-        return _Snapshot(carried, rewind)
+    def snapshot(self) -> TorchSnapshot:
+        if self._repeated is None:
+            carried = self._scope.carried()
+            return TorchSnapshot(carried, carried.restore)
+        moment = Moment(self._scope)
+        restore_batch = bookmark_batch(self._repeated)
 
-    def restore(self, snapshot: _Snapshot) -> None:
-        snapshot.carried.restore()
-        snapshot.rewind()
+        def restore() -> None:
+            moment.restore()
+            restore_batch()
 
-    recover = restore
+        return TorchSnapshot(moment.carried, restore)
 
-    def commit(self, before: _Snapshot, result: Pass, applied: Scalar) -> Logs:
+    def restore(self, snapshot: TorchSnapshot) -> None:
+        snapshot.restore()
+
+    def recover(self, snapshot: TorchSnapshot) -> None:
+        snapshot.restore()
+
+    def commit(self, before: TorchSnapshot, result: Pass, applied: Scalar) -> Logs:
         before.carried.keep_finite_if(applied)
         return result.logs
-
-    def revoke_unless(self, applied: Scalar, before: _Snapshot) -> None:
-        if not applied:
-            before.rewind()
 
     def look_ahead(self, differentiate: Differentiate, batch: Part) -> Pass:
         accumulated = [p.grad for p in self._parameters]
@@ -122,7 +133,8 @@ class TorchEngine(Engine):
     @contextlib.contextmanager
     def uphill(self, sam: SAM, gradients: _Pairs, stride: Stride, finite: Scalar) -> Iterator[None]:
         moved, steps = _unzipped(gradients)
-        if is_batched := arrays.are_batchable(moved, steps):
+        is_batched = arrays.are_batchable(moved, steps)
+        if is_batched:
             gradients.clear()
             steps = _all_steps(sam, moved, steps, stride)
         saved = arrays.clone(moved)
@@ -142,9 +154,12 @@ class TorchEngine(Engine):
 def loss_and_logs(result: Any) -> tuple[Tensor, Logs]:
     """What `loss_fn` returned: the loss, that with logs, or a model's output that holds it."""
     parts: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
-    loss, logs = parts[0], parts[1] if len(parts) > 1 else {}
-    if not isinstance(loss, Tensor):
-        loss = loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
+    loss = parts[0]
+    logs = parts[1] if len(parts) > 1 else {}
+    if isinstance(loss, Mapping):
+        loss = loss.get("loss", loss)
+    elif not isinstance(loss, Tensor):
+        loss = getattr(loss, "loss", loss)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
         raise ValueError(
@@ -156,9 +171,11 @@ def loss_and_logs(result: Any) -> tuple[Tensor, Logs]:
 
 def graph_of(loss: Tensor) -> Iterator[Node]:
     """Every node that `loss.backward()` would run."""
-    seen, pending = set(), [loss.grad_fn]
+    seen = set()
+    pending = [loss.grad_fn]
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
             yield node
@@ -199,7 +216,9 @@ def _canonical(gradient: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _ascend(sam: SAM, parameter: Tensor, gradient: Tensor, stride: Stride) -> None:
-    weight, here = arrays.local(parameter), Stride(*(x.to(parameter.device) for x in stride))
+    """Move one weight uphill."""
+    weight = arrays.local(parameter)
+    here = Stride(*(factor.to(parameter.device) for factor in stride))
     step = sam_math.ascent(sam, weight, arrays.local(_canonical(gradient)), here)
     # After an overflow the stride is zero, and this clears the NaN of inf * 0.
     weight.add_((step.coalesce() if step.is_sparse else step).nan_to_num_(0.0))

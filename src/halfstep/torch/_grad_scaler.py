@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import _interrupts
+from halfstep import _interrupts, _randomness
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import DTensor, Group
 from halfstep.core import formats, machine, settings
@@ -19,13 +19,16 @@ from halfstep.core.state import Observation, Scalar
 from halfstep.core.status import Status
 from halfstep.step import program
 from halfstep.step.engine import Logs
-from halfstep.torch import _scaler
-from halfstep.torch._carried import Carried
+from halfstep.torch import _optimizers, _stock
+from halfstep.torch._carried import ModelSnapshot
+from halfstep.torch._copies import MutationCache
 from halfstep.torch._engine import Part, TorchEngine
+from halfstep.torch._moments import Scope
 from halfstep.torch._names import Optimizers, named
+from halfstep.torch._scaler import Scaler
+from halfstep.torch._state_store import Mode
 
 _STOCK_SCALE = 2.0**16
-_CLASSIC = ("growth_factor", "backoff_factor", "growth_interval")
 
 
 @dataclasses.dataclass
@@ -36,7 +39,7 @@ class _Progress:
     unscaled: bool = False
     stepped: bool = False
     overflowed: Scalar = False  # In one of SAM's first passes.
-    buffers: Carried | None = None  # As they were before SAM's passes.
+    buffers: ModelSnapshot | None = None  # As they were before SAM's passes.
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -71,13 +74,21 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__(device, enabled=enabled)
         if init_scale is None and rule is None:
             init_scale = _STOCK_SCALE
-        classic = dict(zip(_CLASSIC, (growth_factor, backoff_factor, growth_interval), strict=True))
-        chosen = settings.choose_rule(rule, init_scale, **classic) if self._enabled else Fixed(1)
-        self._scaler = _scaler.Scaler(chosen, process_group)
+        chosen: Rule = Fixed(1)
+        if self._enabled:
+            chosen = settings.choose_rule(
+                rule,
+                init_scale,
+                growth_factor=growth_factor,
+                backoff_factor=backoff_factor,
+                growth_interval=growth_interval,
+            )
+        self._scaler = Scaler(chosen, process_group)
+        self._scaler.joins.follow_all_models(process_group)
         self._rule_was_given = rule is not None
         self._progress: dict[int, _Progress] = {}
         self._checked_for: dict[int, int] = {}  # By optimizer: how many gradients it had then.
-        self._loss_check: Scalar = None  # Zero, or NaN if a loss since `update` was not finite.
+        self._cache = MutationCache()
         self._optimizers = Optimizers()
 
     @property
@@ -86,22 +97,20 @@ class GradScaler(torch.amp.GradScaler):
         return self._scaler.rule
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
-        self._scale = self._scaler.scale_on(torch.device(dev))
+        self._scaler.joins.follow_all_models(self._scaler.group)
+        self._scale = self._scaler.store.scale_on(torch.device(dev))
 
     def _get_growth_tracker(self) -> int:
-        return self._scaler.host_state().calm
+        return self._scaler.store.read().calm
 
     def scale(self, outputs: Any) -> Any:
         """Multiply a tensor, or each in an iterable, by the scale, in float32."""
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
-            if self._scaler.scale is None:
+            if self._scaler.store.scale is None:
                 self._lazy_init_scale_growth_tracker(outputs.device)
-            if outputs.numel() == 1:
-                check = arrays.local(outputs.detach()).reshape(()).to(self._scaler.scale.device) * 0  # type: ignore[union-attr]
-                self._loss_check = check if self._loss_check is None else self._loss_check + check
-            return arrays.widen(outputs) * self._scaler.scale_on(outputs.device)
+            return self._scaler.scale_and_check(outputs)
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
             raise ValueError(f"Expected a tensor, or an iterable of tensors. Received: {outputs!r}")
         scaled = map(self.scale, outputs)
@@ -110,31 +119,41 @@ class GradScaler(torch.amp.GradScaler):
     def _progress_of(self, optimizer: Optimizer) -> _Progress:
         return self._progress.setdefault(id(optimizer), _Progress())
 
-    def _measure(self, optimizer: Optimizer, verb: str) -> list[Tensor]:
-        grads = _scaler.gradients(optimizer)
-        if self._checked_for.get(id(optimizer)) != len(grads):
-            half = [p for p in _scaler.parameters(optimizer) if p.dtype == torch.float16]
-            _scaler.refuse_float16(named(optimizer, [p for p in half if p.grad is not None]))
-            self._checked_for[id(optimizer)] = len(grads)
-        if self._scaler.scale is None:
-            if grads or arrays.world_size(self._scaler.ranks) == 1:
+    def _measure(self, optimizer: Optimizer, verb: str) -> None:
+        """Note the sum over ranks of the optimizer's gradients. `verb` is the caller's name."""
+        scaler = self._scaler
+        gradients = _optimizers.gradients(optimizer)
+        if self._checked_for.get(id(optimizer)) != len(gradients):
+            self._check_weights(optimizer)
+            self._checked_for[id(optimizer)] = len(gradients)
+        if scaler.store.scale is None:
+            if gradients or arrays.world_size(scaler.ranks) == 1:
                 raise AssertionError(
                     f"{verb}() was called, but the loss was never scaled. Call "
                     "`scaler.scale(loss).backward()` first."
                 )
             self._lazy_init_scale_growth_tracker(torch.device(self._device))  # To vote.
-        self._scaler.keep_scale_of_gradients()
-        progress = self._progress_of(optimizer)
+        scaler.store.keep_scale_of_gradients()
         # As in the stock class, and since it may be another optimizer's, a bad loss counts only on
         # top of bad gradients. But a rank that holds a shard of them cannot tell if they are.
-        sharded = any(isinstance(g, DTensor) for g in grads[:1])
-        decides = sharded and len(self._checked_for) == 1 and not isinstance(self.rule, Backoff)
-        progress.total = self._scaler.measure(
-            grads, self._loss_check, only_if_overflowed=not decides
+        is_sharded = bool(gradients) and isinstance(gradients[0], DTensor)
+        has_one_optimizer = len(self._checked_for) == 1
+        loss_decides = is_sharded and has_one_optimizer and not isinstance(self.rule, Backoff)
+        progress = self._progress_of(optimizer)
+        progress.total = scaler.measure(
+            gradients, scaler.loss_check, only_if_overflowed=not loss_decides
         )
         if progress.overflowed is not False:
             progress.total = progress.total + torch.where(progress.overflowed, math.inf, 0.0)
-        return grads
+
+    def _check_weights(self, optimizer: Optimizer) -> None:
+        trained = [w for w in _optimizers.parameters(optimizer) if w.grad is not None]
+        float16 = [weight for weight in trained if weight.dtype == torch.float16]
+        _optimizers.refuse_float16(named(optimizer, float16))
+        is_for_float16 = self.rule.max_scale != 1  # `Fixed(1)` guards a bfloat16 run.
+        if is_for_float16 and id(optimizer) not in self._checked_for:
+            bfloat16 = [weight for weight in trained if weight.dtype == torch.bfloat16]
+            _optimizers.warn_of_bfloat16(named(optimizer, bfloat16))
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -149,7 +168,8 @@ class GradScaler(torch.amp.GradScaler):
             raise RuntimeError(
                 "unscale_() has already been called on this optimizer since the last update()."
             )
-        self._scaler.unscale_(self._measure(optimizer, "unscale_"))
+        self._measure(optimizer, "unscale_")
+        _optimizers.divide_gradients_(optimizer, self._scaler.scale)
         progress.unscaled = True
 
     @torch.compiler.disable
@@ -162,20 +182,21 @@ class GradScaler(torch.amp.GradScaler):
             return optimizer.step(*args, **kwargs)
         if "closure" in kwargs:
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
-        progress, scaler = self._progress_of(optimizer), self._scaler
+        scaler = self._scaler
+        progress = self._progress_of(optimizer)
         if progress.stepped:
             raise RuntimeError("step() has already been called since the last update().")
         if not progress.unscaled:
             with torch.no_grad():
                 self._measure(optimizer, "step")
-        progress.total = _scaler.verdict_for(optimizer, progress.total)
-        on_board = scaler.is_graphed and isinstance(progress.total, Tensor)
-        scale = scaler.scale if on_board else scaler.host_state().scale
+        progress.total = _optimizers.verdict_for(optimizer, progress.total)
+        is_in_graph = scaler.store.mode is Mode.PINNED and isinstance(progress.total, Tensor)
+        scale = scaler.scale if is_in_graph else scaler.store.read().scale
         accepted = machine.accepts(scale, Observation(progress.total**0.5))
         if progress.buffers is not None:
             progress.buffers.keep_finite_if(accepted)
         divisor = None if progress.unscaled else scaler.scale
-        result = scaler.step(optimizer, accepted, divisor, *args, **kwargs)
+        result = _optimizers.step_if(optimizer, accepted, divisor, *args, **kwargs)
         progress.stepped = True
         self._optimizers.note(optimizer, accepted)
         return result
@@ -198,24 +219,23 @@ class GradScaler(torch.amp.GradScaler):
         if new_scale is None and not totals:
             raise AssertionError("update() was called before step(): no gradients were checked.")
         if new_scale is not None:
-            new_scale, calm = self._checked(new_scale), self._get_growth_tracker()
-        self._progress, self._loss_check = {}, None
+            new_scale = self._checked(new_scale)
+            calm = self._get_growth_tracker()
+        self._progress = {}
+        scaler.loss_check = None
         if totals:
-            totals = [arrays.read_if_on_host(t) if isinstance(t, Tensor) else t for t in totals]
-            total, is_classic = sum(totals[1:], totals[0]), isinstance(self.rule, Backoff)
-            advance = machine.advance_as_stock if is_classic else machine.advance
-            if isinstance(total, Tensor) and not scaler.is_graphed:
-                scaler.defer(total, advance)
-            else:
-                state, observation = scaler.state_beside(total), machine.observation_from_sum(total)
-                scaler.store(advance(scaler.xp, self.rule, state, observation))
+            first, *rest = [
+                arrays.read_if_on_host(t) if isinstance(t, Tensor) else t for t in totals
+            ]
+            scaler.advance(sum(rest, first), like_stock=True)
         if new_scale is not None:
-            scaler.replace(scaler.host_state()._replace(scale=new_scale, calm=calm))
+            scaler.replace(scaler.store.read()._replace(scale=new_scale, calm=calm))
         if totals:
             scaler.poll(self._optimizers.explain)
 
     def _checked(self, new_scale: float | Tensor) -> float:
-        scale, rule = float(new_scale), self.rule
+        scale = float(new_scale)
+        rule = self.rule
         if not rule.min_scale <= scale <= rule.max_scale:
             raise ValueError(
                 f"`new_scale` must lie within the rule's bounds, {rule.min_scale:g} to "
@@ -224,7 +244,8 @@ class GradScaler(torch.amp.GradScaler):
         return scale
 
     def _found_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
-        if (total := self._progress_of(optimizer).total) is None:
+        total = self._progress_of(optimizer).total
+        if total is None:
             return {}
         found = torch.as_tensor(total).isfinite().logical_not().float()
         return {found.device: found}
@@ -235,7 +256,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
-        return self._scaler.status()
+        return self._scaler.monitor.status(self._scaler.store.read())
 
     def sam_backward(
         self, loss_fn: Callable[[], Tensor], model: nn.Module, optimizer: Optimizer, sam: SAM
@@ -250,14 +271,17 @@ class GradScaler(torch.amp.GradScaler):
         """
         if not isinstance(sam, SAM):
             raise TypeError(f"`sam` must be halfstep.SAM(...). Received: sam={sam!r}")
-        before = Carried(model, self._scaler.habits)
+        devices = {weight.device for weight in _optimizers.parameters(optimizer)}
+        generators = _randomness.generators_named_by(loss_fn)
+        scope = Scope(model, devices, self._cache, generators=generators)
+        before = scope.carried()
 
         def backward(_: Part) -> Logs:
             loss = loss_fn()
             self.scale(loss).backward()
             return {"loss": loss.detach()}
 
-        engine = TorchEngine(model, optimizer, backward, self._scaler, repeats_passes=True)
+        engine = TorchEngine(scope, optimizer, backward, self._scaler.ranks, repeated=Part(None))
         with _interrupts.deferred():
             result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
         if self._enabled:
@@ -268,36 +292,28 @@ class GradScaler(torch.amp.GradScaler):
 
     # The stock class's settings. Under another rule they read as its defaults.
 
-    def _classic(self) -> Backoff:
-        rule = self.rule
-        if isinstance(rule, Backoff):
-            return rule
-        if isinstance(rule, Fixed):
-            return settings.admitting(Backoff(stall_after=rule.stall_after), rule.scale)
-        return Backoff(**dataclasses.asdict(rule))
-
     def _set(self, **classic: Any) -> None:
-        rule = dataclasses.replace(self._classic(), **classic)
-        self._scaler.replace(self._scaler.host_state(), rule)
+        rule = dataclasses.replace(_stock.as_backoff(self.rule), **classic)
+        self._scaler.replace(self._scaler.store.read(), rule)
 
     def get_scale(self) -> float:
         """The current scale, or 1 if disabled. May wait on the device."""
-        return self._scaler.host_state().scale if self._enabled else 1.0
+        return self._scaler.store.read().scale if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
-        return self._classic().growth_factor
+        return _stock.as_backoff(self.rule).growth_factor
 
     def set_growth_factor(self, new_factor: float) -> None:
         self._set(growth_factor=new_factor)
 
     def get_backoff_factor(self) -> float:
-        return self._classic().backoff_factor
+        return _stock.as_backoff(self.rule).backoff_factor
 
     def set_backoff_factor(self, new_factor: float) -> None:
         self._set(backoff_factor=new_factor)
 
     def get_growth_interval(self) -> int:
-        return self._classic().growth_interval
+        return _stock.as_backoff(self.rule).growth_interval
 
     def set_growth_interval(self, new_interval: int) -> None:
         self._set(growth_interval=new_interval)
@@ -306,31 +322,12 @@ class GradScaler(torch.amp.GradScaler):
 
     def state_dict(self) -> dict[str, Any]:
         """The stock class's five entries, and the rest of the state under "halfstep"."""
-        if not self._enabled:
-            return {}
-        ours, classic = self._scaler.state_dict(), self._classic()
-        return {
-            "scale": ours["state"]["scale"],
-            **{name: getattr(classic, name) for name in _CLASSIC},
-            "_growth_tracker": ours["state"]["calm"],
-            "halfstep": ours,
-        }
+        return _stock.state_dict(self._scaler) if self._enabled else {}
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Load this class's state or the stock one's, with its settings unless `rule` was given."""
-        if not self._enabled:
-            return
-        if not state_dict:
-            raise RuntimeError("The state dict is empty, as that of a disabled GradScaler is.")
-        if "halfstep" in state_dict:
-            rule, state = self._scaler.parse(state_dict["halfstep"])
-        else:
-            rule, state = self.rule, machine.start(self.rule, state_dict["scale"])
-            classic = {name: state_dict[name] for name in _CLASSIC}
-            if any(value != getattr(self._classic(), name) for name, value in classic.items()):
-                rule = dataclasses.replace(self._classic(), **classic)
-        state = state._replace(scale=float(state_dict["scale"]), calm=state_dict["_growth_tracker"])
-        self._scaler.replace(state, None if self._rule_was_given else rule)
+        if self._enabled:
+            _stock.load_state_dict(self._scaler, state_dict, keep_rule=self._rule_was_given)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._progress:

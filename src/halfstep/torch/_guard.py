@@ -1,209 +1,240 @@
-"""The step program for a loop that someone else owns, and that makes the first attempt itself."""
+"""Guards the updates of a loop that someone else owns, as Transformers and Lightning do theirs."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import enum
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import _interrupts
-from halfstep._arrays import torch as arrays
 from halfstep.core import formats, machine, settings
 from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
-from halfstep.core.state import Observation, Scalar
-from halfstep.step import program
-from halfstep.step.engine import Batch, Logs, Pass
-from halfstep.step.healing import HEALED
-from halfstep.torch import _compat, _scaler
-from halfstep.torch._batches import map_arrays
-from halfstep.torch._counters import Counters
-from halfstep.torch._engine import Part, TorchEngine
-from halfstep.torch._grad_scaler import GradScaler
-from halfstep.torch._patient import TorchPatient
-
-Backward = Callable[[Batch], Tensor]
-"""Adds a micro-batch's scaled gradients to `.grad`, and returns its share of the loss."""
-
-
-class _Step(TorchEngine):
-    """The micro-batches of one update. Each can be run again, with the random state that it had."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        scaler: _scaler.Scaler,
-        repeats: bool,
-        owners: Iterable[object],
-    ) -> None:
-        super().__init__(model, optimizer, self._again, scaler, repeats)
-        self.before, self.is_as_the_loop_left_it = super().snapshot(), True
-        self.batches: list[Batch] = []
-        self.losses: list[Tensor] = []
-        self._runs: list[tuple[Callable[[], None], Backward]] = []
-        self._owners, self._uncount = [*owners] if repeats else [], contextlib.ExitStack()
-
-    def bookmark(self) -> Callable[[], None]:
-        return arrays.bookmark_randomness([self._device]) if self._repeats_passes else lambda: None
-
-    def add(self, batch: Batch, backward: Backward) -> None:
-        self.batches.append(batch)
-        self._runs.append((self.bookmark(), backward))
-        self._counters = Counters(self._owners)
-
-    def note_counts(self) -> None:
-        for undo in self._counters.undoing():
-            self._uncount.callback(undo)
-
-    def drop_last(self) -> None:
-        del self.batches[-1], self._runs[-1]
-
-    def _again(self, part: Part) -> Logs:
-        rewind, backward = self._runs[part.data]
-        rewind()
-        self._counters = Counters(self._owners)
-        try:
-            return {"loss": backward(self.batches[part.data])}
-        finally:
-            self.note_counts()
-
-    def snapshot(self) -> object:  # type: ignore[override]
-        return self.before
-
-    def begin_attempt(self) -> None:
-        if not self.is_as_the_loop_left_it:
-            super().begin_attempt()
-            self._uncount.close()
-
-    def gradients(self, batch: Batch) -> Pass:
-        if self.is_as_the_loop_left_it:
-            self.is_as_the_loop_left_it, loss = False, torch.stack(self.losses).sum()
-            return Pass(self._parameters, {"loss": loss}, loss.isfinite().to(self._device))
-        count = len(self.batches)
-        parts = [Part(index, is_last=index == count - 1) for index in range(count)]
-        return self.accumulate(super().gradients, count, Part(parts))
+from halfstep.core.status import StallMonitor, Status
+from halfstep.diagnosis.plan import Plan
+from halfstep.step.engine import Batch, StepResult, scaler_logs
+from halfstep.step.healing import HEALED_STEPS
+from halfstep.step.supervisor import Supervisor
+from halfstep.torch import _optimizers, _precision, _stock
+from halfstep.torch._copies import MutationCache
+from halfstep.torch._moments import Scope
+from halfstep.torch._recorded_step import RecordedStep
+from halfstep.torch._recording import RecordedPass, Recording
+from halfstep.torch._repeatable import Subject
+from halfstep.torch._scaler import Scaler
 
 
-class _Unscaling(_scaler.TorchUpdater):
-    """Clipping and the optimizer's step are left to the loop."""
+class Phase(enum.Enum):
+    """How far the present update has got."""
 
-    def apply(self, result: Pass, observation: Observation, accepted: Scalar) -> None:
-        if accepted:
-            self._scaler.unscale_(_scaler.gradients(self._optimizer))
+    BETWEEN_STEPS = "between steps"
+    IN_PASS = "inside a pass"
+    BETWEEN_PASSES = "between passes"
+    DECIDED = "after the step was decided"
 
 
-class Guard(GradScaler):
-    """Call `micro_batch` before each forward pass, and `finish` after the last backward one."""
+class Guard:
+    """The scaler and the supervisor of such a loop, with the record of its present update.
+
+    For each update, the loop's integration calls:
+
+    1. `begin_pass` and `end_pass` around each micro-batch, whose loss goes through `scale`.
+    2. `decide`, which retries and heals. If it says so, the loop then steps its optimizer.
+    3. `end_step`, once the loop has stepped its scheduler and counted the step.
+
+    After an exception it calls `abandon_step`.
+    """
 
     def __init__(self, rule: Rule | None, retries: int, heal: bool, advice: Advice) -> None:
-        super().__init__("cpu", rule=settings.choose_rule(rule))
         self.options = settings.StepOptions(retries=retries, heal=heal)
-        self._scaler.advice = advice
-        self._step: _Step | None = None
-        self._checked_weights_of: int | None = None
+        self.scaler = Scaler(settings.choose_rule(rule), monitor=StallMonitor(advice))
+        self.supervisor = Supervisor(self.scaler.monitor)
+        self.phase = Phase.BETWEEN_STEPS
+        self.recording: Recording | None = None
+        self._cache = MutationCache()
+        self._checked_optimizer: int | None = None
+        self._has_scaled = False  # In the present update.
+        self._lacked_loss = False  # One of its passes did, and not through float16.
+        self._has_told_of_no_loss = False
+        self._step: RecordedStep | None = None
+        self._signals = contextlib.ExitStack()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Lightning sends its plugins to the processes that it spawns."""
-        rule, options = self.rule, self.options
-        return Guard, (rule, options.retries, options.heal, self._scaler.advice), self.state_dict()
+        options = self.options
+        arguments = (self.scaler.rule, options.retries, options.heal, self.scaler.monitor.advice)
+        return Guard, arguments, self.state_dict()
 
-    def __setstate__(self, state: formats.Stored) -> None:
-        self.load_state_dict(state)
+    def __setstate__(self, stored: formats.Stored) -> None:
+        _stock.load_state_dict(self.scaler, stored, keep_rule=True)
 
-    @property
-    def was_applied(self) -> bool:
-        return machine.was_applied(self._scaler.host_state())
+    # One update
 
-    def logs(self) -> dict[str, float]:
-        status = self.status()
-        logs = dict(zip(program.SCALER_LOGS, (status.scale, status.skipped_steps), strict=True))
-        return logs | ({HEALED: status.healed_steps} if self.options.heal else {})
-
-    def resume(self, state_dict: formats.Stored, model: nn.Module) -> None:
-        """Load this class's state, with its repairs, or the stock scaler's."""
-        self._scaler.load_healing(state_dict.get("halfstep", {}), model)
-        self.load_state_dict(state_dict)
-
-    def update_after(self, optimizer: Optimizer) -> None:
-        """`update` for this optimizer alone. Others may have been unscaled, to be clipped."""
-        others = {key: x for key, x in self._progress.items() if key != id(optimizer)}
-        self._progress = {id(optimizer): self._progress[id(optimizer)]}
-        try:
-            self.update()
-        finally:
-            self._progress = others
-
-    def forget_step(self) -> None:
-        """For a loop that starts anew after an exception."""
-        self._step = self._loss_check = None
-
-    def micro_batch(
+    def begin_pass(
         self,
         model: nn.Module,
         optimizer: Optimizer,
+        owners: Sequence[object],
         batch: Batch,
-        backward: Backward,
-        owners: Iterable[object],
-    ) -> None:
-        """`model` is the one that runs, in DDP or not. `backward` can run this batch again.
+        run: Callable[[], Tensor | None],
+    ) -> RecordedPass:
+        """The loop is about to run a micro-batch.
 
-        `owners` are the objects on which a pass may keep counters.
+        Args:
+            model: The model that runs, in DDP or not.
+            optimizer: Its optimizer.
+            owners: Other objects whose methods run in a pass, such as a trainer.
+            batch: The micro-batch.
+            run: Makes the forward and backward pass again, and returns its share of the loss.
         """
-        if self._checked_weights_of != id(optimizer):
-            _scaler.refuse_float16(dict(model.named_parameters()))
-            self._checked_weights_of = id(optimizer)
-        repeats = bool(self.options.retries or self.options.heal)
-        self._step = self._step or _Step(model, optimizer, self._scaler, repeats, owners)
-        self._step.add(batch, backward)
+        self.end_step()  # In case a loop of the user's own left out the hook that calls it.
+        self._expect("A micro-batch was begun", Phase.BETWEEN_STEPS, Phase.BETWEEN_PASSES)
+        if self.recording is None:
+            self._check_once(model, optimizer)
+            devices = {weight.device for weight in _optimizers.parameters(optimizer)}
+            scope = Scope(model, devices, self._cache, owners)
+            self.recording = Recording(scope, self.options.repeats_passes)
+        recorded = self.recording.begin_pass(batch, run)
+        self.phase = Phase.IN_PASS
+        return recorded
 
-    def note_loss(self, loss: Tensor | None) -> None:
-        """The share of the loss of the micro-batch that the loop has just run, if it had one."""
-        assert self._step is not None
-        if loss is None:
-            self._step.drop_last()
-        else:
-            self._step.note_counts()
-            self._step.losses.append(arrays.widen(arrays.local(loss.detach())).reshape(()))
+    def _check_once(self, model: nn.Module, optimizer: Optimizer) -> None:
+        if self._checked_optimizer != id(optimizer):
+            weights = dict(model.named_parameters())
+            _optimizers.refuse_float16(weights)
+            self._checked_optimizer = id(optimizer)
+            self.scaler.joins.follow_models_in(model)
+            _optimizers.warn_of_bfloat16(weights)
 
-    def finish(
-        self, model: nn.Module, optimizer: Optimizer, loss_fn: Callable[..., object]
-    ) -> Tensor | None:
-        """Return the loss. If `was_applied`, `.grad` now holds the true gradients."""
-        step, scaler, scaled = self._step, self._scaler, self._loss_check is not None
-        self.forget_step()
-        if step is None or not step.losses:
-            return None
-        if not scaled:
+    def scale(self, loss: Tensor) -> Tensor:
+        """Multiply a micro-batch's loss by the scale."""
+        self._has_scaled = True
+        return self.scaler.scale_loss(loss)
+
+    def end_pass(self, loss: Tensor | None, is_last: bool) -> None:
+        """The loop has run the micro-batch. `loss` is its share of the loss, if it had one."""
+        self._expect("A micro-batch was ended", Phase.IN_PASS)
+        assert self.recording is not None
+        self.recording.passes[-1].loss = None if loss is None else loss.detach()
+        if not is_last:
+            self.recording.open_gap()
+        self.phase = Phase.BETWEEN_PASSES
+
+    def decide(self, subject: Subject, optimizer: Optimizer) -> StepResult | None:
+        """Judge the passes, and run them again if need be. `.grad` then holds the true gradients.
+
+        Signals are held back from here to `end_step`.
+
+        Returns:
+            The result, or `None` if no pass had a loss.
+        """
+        self._expect("The optimizer was stepped", Phase.BETWEEN_PASSES)
+        assert self.recording is not None
+        self._signals.enter_context(_interrupts.deferred())
+        step = RecordedStep(subject, self.recording, optimizer, self.scaler, self.options)
+        losses = [each.loss for each in self.recording.passes if each.loss is not None]
+        if losses and not self._has_scaled:
             raise ValueError(
                 "The training step did not go through its framework's own backward call, so its "
                 "loss was not scaled. Call `self.accelerator.backward(loss)` in it."
             )
-        updater, resume = _Unscaling(scaler, optimizer, None, must_know=True), step.bookmark()
+        has_lost_loss = self.options.heal and step.find_lost_losses()
+        if losses or has_lost_loss:
+            self.scaler.store.scale_on(_optimizers.main_device(optimizer))
+            result = self.supervisor.run(step)
+            self._step = step
+        else:
+            result = None
+            self.recording.carried.keep_finite_if(True)
+            self.scaler.store.write(machine.after_missing_loss(self.scaler.store.read()))
+        self._lacked_loss = len(losses) < len(self.recording.passes) and not has_lost_loss
+        self.phase = Phase.DECIDED
+        return result
 
-        def run(pieces: int) -> Logs:
-            return program.run_step(step, updater, self.options, None)
+    def end_step(self) -> None:
+        """Deliver the signals, warnings and errors that were held back while the step was made."""
+        if self.phase is not Phase.DECIDED:
+            return
+        step = self._step
+        lacked_loss = self._lacked_loss
+        self.abandon_step()
+        if lacked_loss:
+            self._tell_of_no_loss()
+        if step is not None:
+            self.supervisor.report(step)
 
-        batch = step.batches[0] if len(step.batches) == 1 else step.batches
-        patient = TorchPatient(model, optimizer, scaler, loss_fn, batch, step.batches.copy, run)
-        with _interrupts.deferred():
-            loss = patient.step(self.options)["loss"]
-            resume()
-        self._loss_check = None
-        patient.poll()
-        return loss
+    def abandon_step(self) -> None:
+        """Forget the present update, as for a loop that starts anew after an exception."""
+        self.phase = Phase.BETWEEN_STEPS
+        self.recording = None
+        self._step = None
+        self._has_scaled = False
+        self._lacked_loss = False
+        self._signals.close()
 
+    def _expect(self, event: str, *phases: Phase) -> None:
+        if self.phase not in phases:
+            raise RuntimeError(
+                f"{event} {self.phase.value}. halfstep needs each update to be one or more calls "
+                "of `training_step`, followed by one step of the optimizer."
+            )
 
-@contextlib.contextmanager
-def in_float16(model: nn.Module) -> Iterator[None]:
-    """Autocast, with the model's outputs widened, so that the loss is taken in float32."""
+    def _tell_of_no_loss(self) -> None:
+        if self._has_told_of_no_loss:
+            return
+        self._has_told_of_no_loss = True
+        if self.options.heal:
+            advice = "It does so in float32 too, so float16 is not the cause."
+        else:
+            healing = self.scaler.monitor.advice.whole_step.format("heal=True")
+            advice = (
+                "If it does so when its loss is not finite, float16 may be the cause: with "
+                f"{healing}, such a batch is trained on whenever float32 can."
+            )
+        warnings.warn(
+            "`training_step` returned None, so the model learns nothing from that batch. An update "
+            f"with no loss at all counts in `skipped_steps`. {advice} This is said once.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
-    def widen(module: nn.Module, args: object, outputs: object) -> object:
-        return map_arrays(lambda x: x.float() if x.dtype is torch.float16 else x, outputs)
+    # The state
 
-    with (
-        _compat.autocast_for(model, torch.float16),
-        model.register_forward_hook(widen),
-    ):
-        yield
+    @property
+    def was_applied(self) -> bool:
+        """Whether the latest update is to reach the optimizer."""
+        return machine.was_applied(self.scaler.store.read())
+
+    def status(self) -> Status:
+        """The scaler's state."""
+        return self.supervisor.status(self.scaler.store.read())
+
+    def logs(self) -> dict[str, float]:
+        """What the loop's logs gain."""
+        logs = scaler_logs(self.scaler.store.read())
+        if self.options.heal:
+            logs[HEALED_STEPS] = self.supervisor.healer.healed_steps
+        return logs
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the repairs, in a form that the stock scaler loads too."""
+        return _stock.state_dict(self.scaler, self.supervisor.healer)
+
+    def load_state_dict(self, stored: formats.Stored, model: nn.Module | None) -> None:
+        """Load this class's state, with its repairs, or the stock scaler's."""
+
+        def repair(plan: Plan) -> None:
+            if model is None:
+                raise ValueError("This state holds repairs. Resume from it with `ckpt_path`.")
+            _precision.apply(model, plan)
+
+        self.supervisor.healer.load_state_dict(stored.get("halfstep", {}).get("healing"), repair)
+        _stock.load_state_dict(self.scaler, stored, keep_rule=True)
+
+    def take_over_from(self, other: "Guard") -> None:
+        """Go on from another guard of the same model, under this one's rule and options."""
+        self.scaler.replace(other.scaler.store.read())
+        self.supervisor.healer = other.supervisor.healer

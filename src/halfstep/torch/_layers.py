@@ -4,6 +4,7 @@ from torch import nn
 
 from halfstep.diagnosis.plan import Structure
 from halfstep.diagnosis.trace import ROOT, Layer, smallest_epsilon
+from halfstep.integrations import peft
 from halfstep.torch import _compat, _repair
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -31,19 +32,19 @@ def modules(model: nn.Module) -> dict[str, nn.Module]:
     """Those that count as layers: not the parts of a leaf."""
     found: dict[str, nn.Module] = {}
     for path, module in all_modules(model).items():
-        if path == ROOT or (_parent(path) in found and not _is_leaf(found[_parent(path)])):
+        if path == ROOT or (parent(path) in found and not _is_leaf(found[parent(path)])):
             found[path] = module
     return found
 
 
-def _parent(path: str) -> str:
+def parent(path: str) -> str:
+    """The path of the module that holds this one."""
     return path.rpartition(".")[0] or ROOT
 
 
 def _adapted(module: nn.Module) -> nn.Module:
     """The layer that an adapter wraps, or the module itself. With its adapter it counts as one."""
-    children = _compat.children(module)
-    inner = children.get("base_layer", children.get("original_module"))
+    inner = peft.wrapped_layer(_compat.children(module))
     return module if inner is None or not _is_leaf(inner) else _adapted(inner)
 
 
@@ -72,7 +73,7 @@ def describe(path: str, module: nn.Module) -> Layer:
         path=path,
         name=path.rpartition(".")[2],
         kind=_kind(module),
-        parent=None if path == ROOT else _parent(path),
+        parent=None if path == ROOT else parent(path),
         is_leaf=is_leaf,
         is_list=isinstance(module, _LISTS),
         shapes=tuple(tuple(p.shape) for p in inner.parameters(recurse=is_leaf)),

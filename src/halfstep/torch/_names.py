@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from halfstep.core.state import Scalar
 from halfstep.core.status import Status, steps_so_far
-from halfstep.torch import _compat, _scaler
+from halfstep.torch import _compat, _optimizers
 
 
 def named(optimizer: Optimizer, weights: list[Tensor]) -> dict[str, Tensor]:
@@ -44,7 +44,7 @@ class Optimizers:
             return steps_so_far(status)
         sentences = []
         for number, (optimizer, (applied, accepted)) in enumerate(self._steps.items(), 1):
-            [first] = named(optimizer, _scaler.parameters(optimizer)[:1])
+            [first] = named(optimizer, _optimizers.parameters(optimizer)[:1])
             sentences.append(
                 f"Optimizer {number} ({type(optimizer).__name__}, whose first weight is {first!r}) "
                 f"{'is still training' if accepted else 'is at fault'}, and has taken "

@@ -16,7 +16,7 @@ from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
 from halfstep.torch import _compat, _layers, _operations, _precision
 from halfstep.torch._batches import arrays_in, map_arrays
-from halfstep.torch._carried import Carried
+from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._engine import graph_of, loss_and_logs
 from halfstep.torch._taps import Taps, floats_in, range_of, to_numpy
 
@@ -146,7 +146,7 @@ class ModelProbe(Probe):
     ) -> Iterator[contextlib.ExitStack]:
         """The model in that mode and precision. What a pass disturbs is put back afterwards."""
         with contextlib.ExitStack() as undo:
-            undo.callback(Carried(model).restore)
+            undo.callback(ModelSnapshot(model).restore)
             undo.callback(_compat.reshard, model)
             _compat.reshard(model)
             _keep_lazy_modules_lazy(model, undo)

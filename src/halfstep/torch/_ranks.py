@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 
-import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep._arrays import torch as arrays
@@ -20,19 +20,29 @@ class Joins:
     """
 
     def __init__(self, read: Callable[[], State], write: Callable[[State], None]) -> None:
-        self._read, self._write = read, write
+        self._read = read
+        self._write = write
         self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
-    def look_for_models(self, group: Group) -> None:
+    def follow_models_in(self, model: nn.Module) -> None:
+        """Follow the `join` of the model, if it is in DDP."""
+        self._add([m for m in model.modules() if isinstance(m, DistributedDataParallel)])
+
+    def follow_all_models(self, group: Group) -> None:
+        """For a scaler that is never shown its model, and on an idle rank no weight either."""
         if arrays.world_size(group) > 1:
-            for model in set(_compat.instances_of(DistributedDataParallel)) - set(self._models):
+            self._add(_compat.instances_of(DistributedDataParallel))
+
+    def _add(self, models: list[DistributedDataParallel]) -> None:
+        for model in models:
+            if model not in self._models:
                 self._models.add(model)
                 _compat.after_join(model, self._follow)
 
     def in_use(self) -> bool:
+        """Whether a model runs under `join`."""
         return any(map(_compat.joins, self._models))
 
-    def _follow(self, group: "dist.ProcessGroup", last: int) -> None:
-        state = [self._read()]
-        dist.broadcast_object_list(state, dist.get_global_rank(group, last), group)
-        self._write(state[0])
+    def _follow(self, model: DistributedDataParallel, last: int) -> None:
+        """Take over the state of the rank that went furthest."""
+        self._write(arrays.gather(self._read(), model.process_group, model.device)[last])

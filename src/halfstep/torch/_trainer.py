@@ -1,6 +1,6 @@
 """The trainer: one whole training step."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,25 +10,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from halfstep import _interrupts
+from halfstep import _randomness
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import Group
-from halfstep.core import checks, formats, machine, settings
+from halfstep.core import checks, formats, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
 from halfstep.core.status import Status
-from halfstep.step import program
 from halfstep.step.engine import Batch, Logs
-from halfstep.torch import _batches, _compat, _scaler
-from halfstep.torch._engine import Part, TorchEngine, backward_zeros, loss_and_logs
-from halfstep.torch._patient import TorchPatient
+from halfstep.step.supervisor import Supervisor
+from halfstep.torch import _optimizers, _precision, _scaler
+from halfstep.torch._copies import MutationCache
+from halfstep.torch._moments import Scope
+from halfstep.torch._trainer_step import Recipe, TrainerStep
 
 
 class Trainer:
     """One loss-scaled training step under autocast. The loop around it is yours.
 
     A step waits on the device if there is a scheduler, `retries`, `heal` or `weight_fn`, or if
-    the optimizer is not fused; otherwise only every `stall_after` steps.
+    the optimizer is not fused. Otherwise it waits only for one number of the step before, and
+    only once its own forward pass is queued, so the device never runs dry.
 
     Args:
         loss_fn: `loss_fn(model, batch)`. It returns the mean loss over the batch, or that and a
@@ -47,8 +49,6 @@ class Trainer:
         dtype: The autocast dtype. `torch.float32` turns autocast off.
         process_group: The ranks that decide together; by default all, if there are several.
     """
-
-    _weight_fn: Callable[..., Tensor | float] | None = None  # Earlier pickles lack it.
 
     def __init__(
         self,
@@ -78,16 +78,36 @@ class Trainer:
                 "ReduceLROnPlateau needs a validation metric, which the trainer does not have. "
                 "Leave out `scheduler`, and step it yourself."
             )
-        trained = set(map(id, _scaler.parameters(optimizer)))
-        _scaler.refuse_float16({n: p for n, p in model.named_parameters() if id(p) in trained})
-        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
-        self._loss_fn, self._dtype = loss_fn, dtype
-        self._weight_fn = checks.function("weight_fn", weight_fn)
+        trained = set(map(id, _optimizers.parameters(optimizer)))
+        weights = {name: w for name, w in model.named_parameters() if id(w) in trained}
+        _optimizers.refuse_float16(weights)
+        if dtype == torch.float16:
+            _optimizers.warn_of_bfloat16(weights)
         if clip_norm is not None:
             clip_norm = checks.number("clip_norm", clip_norm, 0, math.inf)
+        self.model = model
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self._loss_fn = loss_fn
+        self._dtype = dtype
+        self._weight_fn = checks.function("weight_fn", weight_fn)
         self._clip_norm = clip_norm
         self._options = settings.StepOptions(sam, retries, accumulation_steps, heal)
         self._scaler = _scaler.Scaler(settings.choose_rule(rule), process_group)
+        self._scaler.joins.follow_models_in(model)
+        self._supervisor = Supervisor(self._scaler.monitor)
+        self._cache = MutationCache()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cache"}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        """Read a pickle. Those of the first two releases lack some attributes."""
+        scaler = stored["_scaler"]
+        stored.setdefault("_weight_fn", None)
+        stored.setdefault("_supervisor", Supervisor(scaler.monitor, scaler.released_healer))
+        vars(self).update(stored, _cache=MutationCache())
+        scaler.joins.follow_models_in(self.model)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """Train on one batch. Return `loss`, `loss_scale` and `skipped_steps`, as 0-d tensors.
@@ -95,62 +115,33 @@ class Trainer:
         Raises:
             halfstep.StallError: After `stall_after` hopeless skips in a row.
         """
-        scaler, options, optimizer = self._scaler, self._options, self.optimizer
-        repeats = bool(options.retries or options.sam or options.heal)
-        if self._device.type == "cuda" and arrays.is_capturing():
+        if _optimizers.main_device(self.optimizer).type == "cuda" and arrays.is_capturing():
             raise RuntimeError("The trainer cannot be captured in a CUDA graph. `GradScaler` can.")
-        scaler.scale_on(self._device)
-        must_know = options.retries > 0 or options.heal or self.scheduler is not None
-        updater = _scaler.TorchUpdater(scaler, optimizer, self._clip_norm, must_know)
-
-        def run(pieces: int) -> Logs:
-            steps = options.accumulation_steps * pieces
-            engine = TorchEngine(self.model, optimizer, self._backward, scaler, repeats)
-            divided = (
-                options if pieces == 1 else dataclasses.replace(options, accumulation_steps=steps)
-            )
-            return program.run_step(engine, updater, divided, self._divided(batch, steps))
-
-        def parts() -> list[Batch]:
-            steps, weigh = options.accumulation_steps, self._weight_fn
-            every = [part for part, _ in _batches.split(batch, steps)] if steps > 1 else [batch]
-            return [part for part in every if weigh is None or weigh(part)] or every
-
-        loss_fn = self._loss_fn if self._dtype == torch.float16 else None
-        patient = TorchPatient(self.model, optimizer, scaler, loss_fn, batch, parts, run, True)
-        with _interrupts.deferred():
-            logs = patient.step(options)
-            if self.scheduler is not None and machine.was_applied(scaler.state):
+        recipe = Recipe(
+            loss_fn=self._loss_fn,
+            dtype=self._dtype,
+            weight_fn=self._weight_fn,
+            clip_norm=self._clip_norm,
+            has_scheduler=self.scheduler is not None,
+        )
+        step = TrainerStep(
+            batch, recipe, self._scope(), self.optimizer, self._scaler, self._options
+        )
+        with self._supervisor.running(step) as result:
+            if self.scheduler is not None and result.applied:
                 self.scheduler.step()
-        patient.poll()
-        return {name: torch.as_tensor(value) for name, value in logs.items()}
+        return {name: _as_tensor(value) for name, value in result.logs.items()}
 
-    @property
-    def _device(self) -> torch.device:
-        return _scaler.main_device(self.optimizer)
-
-    def _divided(self, batch: Batch, steps: int) -> Part:
-        pieces = _batches.split(batch, steps) if steps > 1 else [(batch, 1)]
-        total = sum(rows for _, rows in pieces)
-        parts = [Part(data, rows / total, is_last=False) for data, rows in pieces]
-        if self._weight_fn is not None:
-            parts = _weighed(parts, self._weight_fn, self._device, self._scaler.ranks)
-        parts[-1] = parts[-1]._replace(is_last=True)
-        return Part(parts) if steps > 1 else parts[0]
-
-    def _backward(self, part: Part) -> Logs:
-        device = self._device
-        with _compat.autocast_for(self.model, self._dtype):
-            result = self._loss_fn(self.model, part.data)
-        loss, extra = loss_and_logs(result)
-        if not part.share:
-            backward_zeros(loss)
-            logs = {**extra, "loss": arrays.widen(loss).reshape(())}
-            return {name: torch.zeros_like(torch.as_tensor(x)) * 0.0 for name, x in logs.items()}
-        loss = arrays.widen(loss).reshape(()) * part.share
-        (loss * self._scaler.scale_on(device).to(loss.device)).backward()
-        logs = {name: torch.as_tensor(x).detach() * part.share for name, x in extra.items()}
-        return {**logs, "loss": loss.detach()}
+    def _scope(self) -> Scope:
+        """What the passes of a step may change."""
+        devices = {weight.device for weight in _optimizers.parameters(self.optimizer)}
+        if not self._options.repeats_passes:
+            return Scope(self.model, devices, self._cache)
+        # A loss that is a module, or a method of one, may hold state as the model does.
+        owner = getattr(self._loss_fn, "__self__", self._loss_fn)
+        owners = list(owner.modules()) if isinstance(owner, nn.Module) else []
+        generators = _randomness.generators_named_by(self._loss_fn)
+        return Scope(self.model, devices, self._cache, owners, generators)
 
     def _halfstep_subject(self) -> tuple[object, ...]:
         """What `diagnose` is to try."""
@@ -158,37 +149,19 @@ class Trainer:
 
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
-        return self._scaler.status()
+        return self._supervisor.status(self._scaler.store.read())
 
     def state_dict(self) -> dict[str, Any]:
         """The scaler's state and any repairs. Save it beside the model's and the optimizer's."""
-        return self._scaler.state_dict()
+        return self._scaler.state_dict(self._supervisor.healer)
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`, under this trainer's rule, and with the repairs that it had."""
-        self._scaler.replace(self._scaler.parse(state_dict)[1])
-        self._scaler.load_healing(state_dict, self.model)
+        _, state = _scaler.parse(state_dict)
+        repair = functools.partial(_precision.apply, self.model)
+        self._supervisor.healer.load_state_dict(state_dict.get("healing"), repair)
+        self._scaler.replace(state)
 
 
-def _weighed(
-    parts: list[Part], weight_fn: Callable[[Batch], Any], device: torch.device, group: Group
-) -> list[Part]:
-    """Give each part its share of what all ranks hold. DDP and FSDP2 then average the ranks."""
-    if group is arrays.ALONE:
-        raise ValueError("`weight_fn` needs every rank on every step, so it cannot run under join.")
-    counts = [torch.as_tensor(weight_fn(part.data)) for part in parts]
-    if any(count.numel() != 1 for count in counts):
-        shape = tuple(counts[0].shape)
-        raise ValueError(f"`weight_fn` must return one number. Received: shape {shape}")
-    weights = torch.stack([count.reshape(()).float() for count in counts]).tolist()
-    total = sum(weight if weight >= 0 else math.nan for weight in weights)
-    if (ranks := arrays.world_size(group)) > 1:
-        total = arrays.sum_over_ranks(torch.tensor(total, device=device), group).item() / ranks
-    if not math.isfinite(total):
-        raise ValueError(
-            f"`weight_fn` must return a number, 0 or more, on every rank. Received: {weights}"
-        )
-    if not total:  # The whole batch is a mean of nothing, and is whatever the loss makes of that.
-        return parts
-    shared = [p._replace(share=w / total) for p, w in zip(parts, weights, strict=True)]
-    return shared if ranks > 1 else [part for part in shared if part.share]
+def _as_tensor(log: object) -> Tensor:
+    return log if isinstance(log, Tensor) else torch.as_tensor(log)

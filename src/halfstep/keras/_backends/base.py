@@ -242,6 +242,10 @@ class TrainCall:
     def run(self, function: Callable[..., Any]) -> Logs:
         return function(self.argument())
 
+    def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
+        """Return a function that rewinds the random state to where it is now, between steps."""
+        return self.fit.state.bookmark_randomness(seeds)
+
     def refresh(self) -> None:
         """Bring the variables up to date. Whatever is then assigned to them counts."""
 

@@ -166,6 +166,18 @@ class _TrainCall(base.TrainCall):
         self.fit.state.restore(extra, _flat(state[4:]))
         return logs
 
+    def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
+        """The seeds are copied, because a step uses up the arrays that it is given."""
+        variables = _flat(self.fit.groups())
+        in_flight = dict(zip(map(id, variables), _flat(self._current()), strict=True))
+        saved = [in_flight[id(seed)].copy() for seed in seeds]
+
+        def rewind() -> None:
+            self.refresh()
+            self.fit.state.restore(seeds, [value.copy() for value in saved])
+
+        return rewind
+
     def refresh(self) -> None:
         if self._state:
             self.fit.state.restore(_flat(self.fit.groups()), _flat(self._state))

@@ -1,0 +1,1 @@
+"""What is particular to each library that builds on a framework, private names included."""

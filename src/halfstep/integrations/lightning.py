@@ -1,0 +1,91 @@
+"""Lightning: its private names, each with the reason for it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from torch import Tensor
+
+from halfstep import _patching
+
+
+def loss_in(output: Any, trainer: Trainer) -> Tensor | None:
+    """A micro-batch's share of the loss, in what `training_step` returned."""
+    return _result(output, trainer).closure_loss
+
+
+def _result(output: Any, trainer: Trainer) -> ClosureResult:
+    return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+
+def replace_output(closure: object, output: Any, trainer: Trainer) -> None:
+    """Give callbacks the output of the attempt that counted, in place of the first one's.
+
+    A module's own `optimizer_step` may have hidden the closure in another function.
+    """
+    if isinstance(closure, Closure):
+        closure._result = _result(output, trainer)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether more micro-batches will follow the present one before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def skips_backward(trainer: Trainer) -> bool:
+    """Whether the loop only runs forward, as weight averaging has it do to renew BatchNorm."""
+    return trainer.fit_loop._skip_backward
+
+
+def callbacks_with(trainer: Trainer, hooks: Sequence[str]) -> list[Callback]:
+    """The callbacks that have any of those hooks."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return [callback for callback in callbacks if overrides(callback, Callback, hooks)]
+
+
+def overrides(instance: object, base: type, hooks: Sequence[str]) -> bool:
+    """Whether the instance has any of those methods of its own."""
+    own = vars(instance)
+    cls = type(instance)
+    return any(name in own or getattr(cls, name) is not getattr(base, name) for name in hooks)
+
+
+@contextlib.contextmanager
+def running_hook(module: LightningModule, hook: str | None) -> Iterator[None]:
+    """Lightning files a log under the hook that is running."""
+    running = module._current_fx_name
+    module._current_fx_name = hook
+    try:
+        yield
+    finally:
+        module._current_fx_name = running
+
+
+@contextlib.contextmanager
+def logs_held(
+    module: LightningModule, callbacks: Sequence[Callback], calls: list[Callable[[], None]]
+) -> Iterator[None]:
+    """Add to `calls` what the module and those callbacks log in the block, and log nothing."""
+    log = module.log
+
+    def log_from(hook: str | None, *args: Any, **kwargs: Any) -> None:
+        with running_hook(module, hook):
+            log(*args, **kwargs)
+
+    def hold(*args: Any, **kwargs: Any) -> None:
+        calls.append(functools.partial(log_from, module._current_fx_name, *args, **kwargs))
+
+    with contextlib.ExitStack() as undo:
+        for owner in (module, *callbacks):
+            undo.enter_context(_patching.method_replaced(owner, "log", hold))
+        yield
+
+
+def log_each_step(module: LightningModule, logs: dict[str, float]) -> None:
+    """Log the scaler's numbers, as if `training_step` had."""
+    with running_hook(module, "training_step"):
+        for name, value in logs.items():
+            module.log(name, float(value), on_step=True, on_epoch=False, batch_size=1)

@@ -1,0 +1,194 @@
+"""Lightning's automatic optimization, told to a guard.
+
+For each micro-batch, Lightning calls `training_step`, then the hooks of `zero_grad` if it is the
+first of an update, and then the backward pass with its hooks. The first and the last make a pass.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep._arrays import torch as arrays
+from halfstep.integrations import lightning as internals
+from halfstep.torch._guard import Guard, Phase
+from halfstep.torch._recording import Recording
+from halfstep.torch._repeatable import Subject
+
+_Method = Callable[..., Any]
+
+_BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
+_ZERO_GRAD_HOOK = "on_before_zero_grad"
+
+
+@dataclasses.dataclass
+class _MicroBatch:
+    """One call of `training_step`, and what its latest attempt gave.
+
+    What a pass logs is held back until its loss is known to be finite, and is logged once.
+    """
+
+    args: tuple[object, ...]
+    output: Any = None
+    loss: Tensor | None = None
+    logs: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    is_logged: bool = False
+
+
+class AutomaticSteps:
+    """The hooks on one module, for one `fit`."""
+
+    def __init__(self, guard: Guard, module: LightningModule) -> None:
+        self._guard = guard
+        self._module = module
+        self._trainer = module.trainer
+        self._step = module.training_step  # The user's own.
+        self._micro_batches: list[_MicroBatch] = []  # Of the present update.
+        self._holding_logs = contextlib.ExitStack()
+        self._is_deciding = False
+        self._callbacks = internals.callbacks_with(self._trainer, _BACKWARD_HOOKS)
+        own_hooks = (_ZERO_GRAD_HOOK, "optimizer_zero_grad")
+        self._has_zero_grad_hooks = internals.overrides(module, LightningModule, own_hooks) or bool(
+            internals.callbacks_with(self._trainer, [_ZERO_GRAD_HOOK])
+        )
+
+    # The first attempt
+
+    def training_step(self, step: _Method, *args: object) -> object:
+        """Stands in for the module's method."""
+        if self._is_deciding or internals.skips_backward(self._trainer):
+            return step(*args)
+        if self._guard.phase is not Phase.BETWEEN_PASSES:
+            self._micro_batches = []
+        batch = _MicroBatch(args)
+        model = self._trainer.strategy.model or self._module
+        optimizer = self._trainer.optimizers[0]
+        replay = functools.partial(self._replay, batch)
+        self._guard.begin_pass(model, optimizer, self._callbacks, args, replay)
+        self._micro_batches.append(batch)
+        self._holding_logs.enter_context(self._logs_held(batch.logs))
+        output = step(*args)
+        loss = internals.loss_in(output, self._trainer)
+        if loss is None:
+            self._end_pass()
+            return output
+        batch.loss = loss.detach()
+        if self._has_zero_grad_hooks:
+            self._holding_logs.close()
+            self._recording.open_gap()
+        return output
+
+    def before_backward(self) -> None:
+        """The backward pass is about to begin."""
+        if self._guard.phase is Phase.IN_PASS and self._recording.has_open_gap:
+            self._recording.close_gap_inside_pass()
+            self._holding_logs.enter_context(self._logs_held(self._micro_batches[-1].logs))
+
+    def after_backward(self) -> None:
+        """The backward pass and its hooks have run."""
+        if self._guard.phase is Phase.IN_PASS:
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        batch = self._micro_batches[-1]
+        self._holding_logs.close()
+        is_last = not internals.is_accumulating(self._trainer)
+        self._guard.end_pass(batch.loss, is_last)
+        if not is_last and batch.loss is not None:
+            self._log_if_finite(batch)
+
+    @property
+    def _recording(self) -> Recording:
+        assert self._guard.recording is not None
+        return self._guard.recording
+
+    def _logs_held(
+        self, calls: list[Callable[[], None]]
+    ) -> contextlib.AbstractContextManager[None]:
+        return internals.logs_held(self._module, self._callbacks, calls)
+
+    # Later attempts
+
+    def _replay(self, batch: _MicroBatch) -> Tensor | None:
+        strategy = self._trainer.strategy
+        batch.logs = []
+        with torch.enable_grad(), internals.running_hook(self._module, "training_step"):
+            with self._logs_held(batch.logs):
+                batch.output = strategy.training_step(*batch.args)
+            loss = internals.loss_in(batch.output, self._trainer)
+            self._recording.redo_gap()
+            if loss is not None:
+                with self._logs_held(batch.logs):
+                    strategy.backward(loss, self._trainer.optimizers[0])
+        batch.loss = None if loss is None else loss.detach()
+        return batch.loss
+
+    def _loss_fn(self, module: LightningModule, args: tuple[object, ...]) -> Tensor:
+        """For a diagnosis, to which a step that returns nothing is one that fails."""
+        with self._logs_held([]), internals.running_hook(module, "training_step"):
+            loss = internals.loss_in(self._step(*args), self._trainer)
+        return torch.tensor(math.nan) if loss is None else loss
+
+    # The update
+
+    def decide(self, optimizer: Optimizer, closure: object) -> bool:
+        """Whether the optimizer is to step. If so, `.grad` holds the true gradients."""
+        if internals.skips_backward(self._trainer):
+            return False
+        self._is_deciding = True
+        try:
+            with internals.running_hook(self._module, "training_step"):
+                result = self._guard.decide(Subject(self._module, self._loss_fn), optimizer)
+        finally:
+            self._is_deciding = False
+        applies = result is not None and result.applied
+        last = self._micro_batches[-1]
+        if applies and last.output is not None:
+            internals.replace_output(closure, last.output, self._trainer)
+        for batch in self._micro_batches:
+            if applies or batch.loss is None:
+                self._log(batch)
+            else:
+                self._log_if_finite(batch)
+        internals.log_each_step(self._module, self._guard.logs())
+        return applies
+
+    def _log_if_finite(self, batch: _MicroBatch) -> None:
+        """All ranks have to log alike, since logging may be a collective."""
+        assert batch.loss is not None
+        if batch.is_logged or (not batch.logs and arrays.world_size() == 1):
+            return
+        if arrays.are_finite([batch.loss]):
+            self._log(batch)
+
+    def _log(self, batch: _MicroBatch) -> None:
+        if not batch.is_logged:
+            batch.is_logged = True
+            for call in batch.logs:
+                call()
+
+    def lr_scheduler_step(self, step: _Method, scheduler: object, *args: object) -> None:
+        """Stands in for the module's method, to hold back the schedulers of a skipped step."""
+        configs = self._trainer.lr_scheduler_configs
+        is_by_step = any(c.scheduler is scheduler and c.interval == "step" for c in configs)
+        if not is_by_step or self._guard.was_applied:
+            step(scheduler, *args)
+
+    def on_train_batch_end(self, hook: _Method, *args: object, **kwargs: object) -> None:
+        """Stands in for the module's method, which is the last of a batch's hooks."""
+        hook(*args, **kwargs)
+        if self._guard.phase is Phase.DECIDED:
+            self._micro_batches = []
+            self._guard.end_step()
+
+    def abandon_step(self) -> None:
+        """The loop has ended, perhaps in the middle of an update."""
+        self._holding_logs.close()
+        self._guard.abandon_step()

@@ -1,0 +1,92 @@
+"""A JAX trainer's step, as healing sees it."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from halfstep.core.state import State
+from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.trace import Probe
+from halfstep.jax._run import Run
+from halfstep.step.engine import Batch, StepResult
+from halfstep.step.repeatable import RepeatableStep, Undo
+
+
+class JaxStep(RepeatableStep):
+    """A run with one batch. All processes hold the same global batch, so none confers."""
+
+    can_split = True
+
+    def __init__(
+        self, run: Run, batch: Batch, *, probe: Callable[[], Probe], apply: Callable[[Plan], Undo]
+    ) -> None:
+        """`probe` and `apply` are the trainer's, since only it knows what kind of model it has."""
+        self.rule = run.rule
+        self.options = run.options
+        self.batch = batch
+        self._run = run
+        self._probe = probe
+        self._apply = apply
+        self._rewind = run.bookmark_randomness() if self.options.heal else None
+
+    def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
+        if pieces > 1:
+            pieces = self._count_micro_batches(pieces) // self.options.accumulation_steps
+        return self._run.attempt(self.batch, float32, pieces)
+
+    def _count_micro_batches(self, pieces: int) -> int:
+        """The fewest micro-batches that are small enough, and divide the batch."""
+        steps = self.options.accumulation_steps
+        rows = max((len(x) for x in jax.tree.leaves(self.batch) if x.ndim), default=1)
+        counts = range(steps * pieces, rows + 1, steps)
+        return next((count for count in counts if rows % count == 0), rows)
+
+    def micro_batches(self, pieces: int) -> list[Batch]:
+        count = self._count_micro_batches(pieces)
+        if count == 1:
+            return [self.batch]
+        return [_part(self.batch, index, count) for index in range(count)]
+
+    def rewind(self) -> None:
+        assert self._rewind is not None
+        self._rewind()
+
+    def bookmark(self) -> Undo:
+        return self._run.bookmark_randomness()
+
+    def read_state(self) -> State:
+        return self._run.read_scaler()
+
+    def write_state(self, state: State) -> None:
+        self._run.write_scaler(state)
+
+    def weights_are_finite(self) -> bool:
+        weights = jax.tree.leaves(self._run.carry.params)
+        return all(jnp.isfinite(weight).all() for weight in weights)
+
+    def probe(self) -> Probe:
+        return self._probe()
+
+    def repair(self, plan: Plan) -> Undo:
+        compiled = self._run.steps
+        undo_plan = self._apply(plan)
+        self._run.steps = {}
+
+        def undo() -> None:
+            undo_plan()
+            self._run.steps = compiled
+
+        return undo
+
+
+def _part(batch: Batch, index: int, count: int) -> Batch:
+    """One of `count` equal parts of the batch."""
+
+    def rows(array: jax.Array) -> jax.Array:
+        if not array.ndim:
+            return array
+        size = len(array) // count
+        return array[index * size : (index + 1) * size]
+
+    return jax.tree.map(rows, batch)

@@ -1,0 +1,136 @@
+"""All that has to be put back for a pass to run again as it ran the first time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfstep._arrays import torch as arrays
+from halfstep.step.engine import Batch
+from halfstep.torch import _batches, _compat, _copies
+from halfstep.torch._attributes import AttributeSnapshot, Edit
+from halfstep.torch._carried import ModelSnapshot, is_plain_leaf
+from halfstep.torch._copies import MutationCache, TensorSnapshot
+
+
+@dataclasses.dataclass
+class Scope:
+    """What a step's passes may change, besides the gradients and the batch.
+
+    Attributes:
+        model: The model, with any wrapper that it runs in.
+        devices: Those whose default generators it draws from.
+        cache: What earlier steps showed of its large tensors.
+        owners: Other objects whose methods run in a pass, such as a trainer or a callback.
+        generators: Random generators that none of those holds.
+    """
+
+    model: nn.Module
+    devices: set[torch.device]
+    cache: MutationCache
+    owners: Sequence[object] = ()
+    generators: Sequence[object] = ()
+
+    @functools.cached_property
+    def modules(self) -> list[nn.Module]:
+        """All of the model's. A scope lasts for one step, so they are listed once."""
+        return list(self.model.modules())
+
+    def carried(self) -> ModelSnapshot:
+        """The part that a skipped step rolls back."""
+        return ModelSnapshot(self.model, self.cache, self.modules)
+
+    def attributes(self, whole: bool = False) -> AttributeSnapshot:
+        """The Python state, which a skipped step changes once, as an applied one does."""
+        tables = [_compat.tables(module)[0] for module in self.modules]
+        buffers = [table for table in tables if table]
+        return AttributeSnapshot([*self.modules, *self.owners], buffers, whole)
+
+
+class Moment:
+    """The state of everything in a scope, as it is now."""
+
+    def __init__(self, scope: Scope, whole: bool = False) -> None:
+        """With `whole`, it can be restored even after an earlier moment was."""
+        self.carried = scope.carried()
+        self.attributes = scope.attributes(whole)
+        others = [x for x in self.attributes.arrays if id(x) not in self.carried.tensors]
+        self.tensors = TensorSnapshot(filter(_is_small_tensor, others), (), scope.cache)
+        self._arrays = [(x, x.copy()) for x in others if _is_small_array(x)]
+        generators = [*self.attributes.generators, *scope.generators]
+        self.rewind_randomness = arrays.bookmark_randomness(scope.devices, generators)
+        if any(device.type == "cuda" for device in scope.devices) and _has_cudnn_dropout(scope):
+            self.rewind_randomness()  # cuDNN seeds its own generator anew only after this.
+
+    def restore(self) -> None:
+        """Put it all back."""
+        self.restore_values()
+        self.rewind_randomness()
+
+    def restore_values(self) -> None:
+        """Put back all but the random state."""
+        self.carried.restore()
+        self.attributes.restore()
+        self.tensors.keep_finite_if(False)
+        for array, copy in self._arrays:
+            _restore_array(array, copy)
+
+    def edits_until(self, later: "Moment") -> list[Edit]:
+        """What was changed between the two moments. Ask before either is restored."""
+        return [
+            *self.attributes.edits_until(later.attributes),
+            *self.carried.writes_until(later.carried),
+            *self.tensors.edits_until(later.tensors),
+            later.rewind_randomness,
+        ]
+
+
+def _is_small_tensor(value: Any) -> bool:
+    return is_plain_leaf(value) and _copies.is_writable(value) and value.nbytes <= _copies.SMALL
+
+
+def _is_small_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes <= _copies.SMALL
+
+
+def _has_cudnn_dropout(scope: Scope) -> bool:
+    return any(isinstance(module, nn.RNNBase) and module.dropout for module in scope.modules)
+
+
+def bookmark_batch(batch: Batch) -> Callable[[], None]:
+    """Return a function that gives the batch back the keys, items and values that it has now."""
+    containers = AttributeSnapshot((), [batch])
+    found = {id(x): x for x in (*_batches.arrays_in(batch), *containers.arrays)}
+    restores: list[Callable[[], None]] = [containers.restore]
+    for array in found.values():
+        if isinstance(array, np.ndarray):
+            restores.append(functools.partial(_restore_array, array, array.copy()))
+        elif type(array) is Tensor and _copies.is_writable(array):
+            view = array.detach()
+            copy = arrays.cheapest_copy(view)
+            restores.append(functools.partial(_restore_tensor, array, view, copy))
+
+    def restore() -> None:
+        for each in restores:
+            each()
+
+    return restore
+
+
+def _restore_array(array: np.ndarray, copy: np.ndarray) -> None:
+    if array.flags.writeable and array.shape == copy.shape:
+        array[...] = copy
+
+
+def _restore_tensor(tensor: Tensor, view: Tensor, copy: Tensor) -> None:
+    """Write only if need be, because a graph outside the step may have saved the tensor."""
+    if tensor.shape != view.shape or tensor.stride() != view.stride():  # After `squeeze_`, say.
+        tensor.data = view
+    if arrays.is_untouched(view, copy):
+        return
+    if not _copies.are_same(_copies.bits(view), _copies.bits(copy)):
+        view.copy_(copy)

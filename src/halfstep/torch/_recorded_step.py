@@ -1,0 +1,114 @@
+"""The step of a loop that someone else owns, and that has made the first attempt itself."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep._arrays import torch as arrays
+from halfstep.core.settings import StepOptions
+from halfstep.step import program
+from halfstep.step.engine import Batch, Logs, Pass, StepResult
+from halfstep.torch import _optimizers
+from halfstep.torch._engine import Part, TorchEngine, TorchSnapshot
+from halfstep.torch._moments import Moment
+from halfstep.torch._recording import Recording
+from halfstep.torch._repeatable import Subject, TorchStep
+from halfstep.torch._scaler import Scaler
+from halfstep.torch._updater import UnscalingUpdater
+
+
+class RecordedStep(TorchStep):
+    """It leaves the true gradients in `.grad`, for the loop to clip and apply."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        recording: Recording,
+        optimizer: Optimizer,
+        scaler: Scaler,
+        options: StepOptions,
+    ) -> None:
+        super().__init__(subject, recording.scope, optimizer, scaler, options)
+        batches = [recorded.batch for recorded in recording.passes]
+        self.batch = batches[0] if len(batches) == 1 else batches
+        self._recording = recording
+        self._has_first_attempt = True  # Its gradients are in `.grad`, and have not been judged.
+        self._needs_loss: set[int] = set()  # The passes that only float16 has left without one.
+
+    def find_lost_losses(self) -> bool:
+        """Whether a pass that gave no loss does give one in float32.
+
+        A step may return nothing on purpose, or because its loss was not finite. In the second
+        case, the step fails as if the loss had been returned.
+        """
+        for number, recorded in enumerate(self._recording.passes):
+            if recorded.loss is None and self._has_loss_in_float32(number):
+                self._needs_loss.add(number)
+        return bool(self._needs_loss)
+
+    def _has_loss_in_float32(self, number: int) -> bool:
+        recorded = self._recording.passes[number]
+        model, loss_fn = self._subject
+        assert recorded.start is not None
+        assert loss_fn is not None
+        self._recording.work_out_gaps()
+        now = Moment(self._scope, whole=True)
+        try:
+            self._recording.restore_batches()
+            recorded.start.restore()
+            with self.in_float32():
+                loss = loss_fn(model, recorded.inputs)
+            return isinstance(loss, Tensor) and bool(loss.isfinite())
+        finally:
+            now.restore()
+
+    def _run(self, pieces: int) -> StepResult:
+        recording = self._recording
+        first = self._first_attempt() if self._has_first_attempt else None
+        self._has_first_attempt = False
+        carried = recording.carried if first else self._scope.carried()
+        count = len(recording.passes)
+        parts = [Part(number, is_last=number == count - 1) for number in range(count)]
+        options = self.options
+        if count > 1:
+            options = dataclasses.replace(options, accumulation_steps=count)
+        return program.run_step(
+            TorchEngine(self._scope, self._optimizer, self._replay, self._scaler.ranks),
+            UnscalingUpdater(self._scaler, self._optimizer),
+            options,
+            Part(parts) if count > 1 else parts[0],
+            before=TorchSnapshot(carried, recording.rewind),
+            first=first,
+        )
+
+    def _first_attempt(self) -> Pass:
+        passes = enumerate(self._recording.passes)
+        first, *rest = [self._share(number, recorded.loss) for number, recorded in passes]
+        loss = sum(rest, first)
+        weights = _optimizers.parameters(self._optimizer)
+        return Pass(weights, {"loss": loss}, arrays.is_finite(loss).to(self._device))
+
+    def _replay(self, part: Part) -> Logs:
+        return {"loss": self._share(part.data, self._recording.replay(part.data))}
+
+    def _share(self, number: int, loss: Tensor | None) -> Tensor:
+        """A pass's share of the step's loss."""
+        if loss is not None:
+            return arrays.widen(arrays.local(loss.detach())).reshape(())
+        return torch.tensor(math.nan if number in self._needs_loss else 0.0, device=self._device)
+
+    def rewind(self) -> None:
+        self._recording.rewind()
+
+    def _parts(self) -> list[Batch]:
+        return [self._recording.passes[number].inputs for number in self._numbers_with_loss()]
+
+    def _set_up_for(self, number: int) -> None:
+        self._recording.set_up_for(self._numbers_with_loss()[number])
+
+    def _numbers_with_loss(self) -> list[int]:
+        passes = enumerate(self._recording.passes)
+        return [n for n, each in passes if each.loss is not None or n in self._needs_loss]

@@ -1,0 +1,210 @@
+"""A PyTorch step as healing sees it: what the trainer's and the recorded one have in common."""
+
+import abc
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._arrays import torch as arrays
+from halfstep._errors import NotFloat16Error
+from halfstep.core.settings import StepOptions
+from halfstep.core.state import Scalar, State
+from halfstep.core.status import StallMonitor, explain_with_weights
+from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.trace import Probe, Trace
+from halfstep.step.engine import Batch, StepResult
+from halfstep.step.repeatable import RepeatableCall, RepeatableStep, Undo
+from halfstep.torch import _batches, _compat, _lockstep, _operations, _optimizers, _precision
+from halfstep.torch._moments import Moment, Scope, bookmark_batch
+from halfstep.torch._probe import ModelProbe
+from halfstep.torch._scaler import Scaler
+
+T = TypeVar("T")
+
+_MOST_RANKS_DIAGNOSED = 2  # Of those whose loss was not finite.
+
+
+class Subject(NamedTuple):
+    """What a diagnosis runs, and a repair changes."""
+
+    model: nn.Module
+    loss_fn: Callable[..., object] | None  # `None` unless the model computes in float16.
+
+
+class MicroBatch(NamedTuple):
+    """A micro-batch for a probe."""
+
+    data: Batch
+    number: int | None = None  # Its place in the step, unless it is another rank's.
+
+
+class TorchStep(RepeatableStep):
+    """One update of one optimizer."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        scope: Scope,
+        optimizer: Optimizer,
+        scaler: Scaler,
+        options: StepOptions,
+    ) -> None:
+        self.rule = scaler.rule
+        self.options = options
+        self._subject = subject
+        self._scope = scope
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._loss: Scalar = 0.0  # This rank's, in the latest attempt.
+        self.shared_batches: list[Batch] | None = None  # The batches that all ranks diagnose.
+
+    @abc.abstractmethod
+    def _run(self, pieces: int) -> StepResult:
+        """Run the step program, with each micro-batch in so many pieces."""
+
+    @abc.abstractmethod
+    def _parts(self) -> list[Batch]:
+        """The usual micro-batches."""
+
+    def _set_up_for(self, number: int) -> None:
+        """Bring about the state in which the loop ran that micro-batch."""
+
+    def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
+        if self.options.heal and self._scaler.ranks is arrays.ALONE:
+            raise ValueError("`heal` needs every rank on every step, so it cannot run under join.")
+        with self.in_float32() if float32 else contextlib.nullcontext():
+            result = self._run(pieces)
+        self._loss = result.logs["loss"]
+        return result
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """A block in which the model computes nothing in half precision."""
+        with (
+            _compat.EAGER,
+            _precision.as_reference(self._subject.model, frozen_only=True),
+            _operations.watched(Trace(1.0), is_reference=True),
+        ):
+            yield
+
+    def bookmark(self) -> Undo:
+        return Moment(self._scope, whole=True).restore
+
+    def read_state(self) -> State:
+        return self._scaler.store.read()
+
+    def write_state(self, state: State) -> None:
+        self._scaler.store.write(state)
+
+    def weights_are_finite(self) -> bool:
+        return arrays.are_finite(_optimizers.parameters(self._optimizer), self._scaler.ranks)
+
+    def look_for_trouble(self, monitor: StallMonitor) -> None:
+        """The scaler asks its monitor, since only it knows when that would be a wait."""
+        self._scaler.poll(explain_with_weights(self.weights_are_finite))
+
+    def micro_batches(self, pieces: int) -> list[Batch]:
+        is_own = self.shared_batches is None
+        parts = self._parts() if self.shared_batches is None else self.shared_batches
+        batches = []
+        for number, part in enumerate(parts):
+            split = [part] if pieces == 1 else [data for data, _ in _batches.split(part, pieces)]
+            batches += [MicroBatch(data, number if is_own else None) for data in split]
+        return batches
+
+    def probe(self) -> Probe:
+        if self._subject.loss_fn is None:
+            raise NotFloat16Error("The model does not compute in float16.")
+        return _StepProbe(self._subject, self._scope, self._set_up_for)
+
+    def repair(self, plan: Plan) -> Undo:
+        undo_plan = _precision.apply_undoably(self._subject.model, plan)
+        _compat.forget_compiled_code()
+
+        def undo() -> None:
+            undo_plan()
+            _compat.forget_compiled_code()
+
+        return undo
+
+    @property
+    def is_alone(self) -> bool:
+        return arrays.world_size(self._scaler.group) == 1
+
+    @property
+    def _device(self) -> torch.device:
+        return _optimizers.main_device(self._optimizer)
+
+    def gather(self, value: T) -> list[T]:
+        return arrays.gather(value, self._scaler.ranks, self._device)
+
+    def together(self, run: Callable[[], T]) -> T:
+        if arrays.world_size(self._scaler.ranks) == 1:
+            return run()
+        return _lockstep.run_together(run, self._scope.model, self._scaler.ranks, self._device)
+
+    def each_to_diagnose(self) -> Iterator[RepeatableCall]:
+        """A pass may hold collectives, as under FSDP2, so all ranks diagnose the same batches."""
+        if self.is_alone:
+            yield self
+            return
+        device = self._device
+        failed = self.gather(not math.isfinite(self._loss))
+        chosen = [rank for rank, fails in enumerate(failed) if fails][:_MOST_RANKS_DIAGNOSED]
+        offer = None
+        if not chosen or torch.distributed.get_rank(self._scaler.group) in chosen:
+            offer = (_moved(self._parts(), "cpu"), torch.initial_seed())
+        for parts, seed in filter(None, self.gather(offer)):
+            with _seeded(seed, device):
+                yield self._with_batches(_moved(parts, device))
+
+    def _with_batches(self, parts: list[Batch]) -> "TorchStep":
+        step = copy.copy(self)
+        step.shared_batches = parts
+        return step
+
+
+class _StepProbe(ModelProbe):
+    """Runs a micro-batch as the step ran it, and takes back all that the run changes."""
+
+    def __init__(self, subject: Subject, scope: Scope, set_up_for: Callable[[int], None]) -> None:
+        super().__init__(subject.model, subject.loss_fn)
+        self._scope = scope
+        self._set_up_for = set_up_for
+
+    def held_objects(self) -> Iterable[object]:
+        return [*self._scope.attributes().generators, *self._scope.generators]
+
+    def run(self, batch: MicroBatch, trace: Trace, float32: Collection[str] | None) -> None:
+        before = Moment(self._scope)
+        restore_batch = bookmark_batch(batch.data)
+        try:
+            if batch.number is not None:
+                self._set_up_for(batch.number)
+            super().run(batch.data, trace, float32)
+        finally:
+            restore_batch()
+            before.restore_values()
+
+
+def _moved(tree: Batch, device: torch.device | str) -> Batch:
+    return _batches.map_arrays(lambda x: x.to(device) if isinstance(x, Tensor) else x, tree)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """A block in which all ranks draw the same numbers."""
+    rewind = arrays.bookmark_randomness([device])
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+    try:
+        yield
+    finally:
+        rewind()
