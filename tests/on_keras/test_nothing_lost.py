@@ -194,3 +194,29 @@ def test_inside_a_multi_optimizer_it_gets_the_stock_error():
         optimizers.MultiOptimizer(optimizers.OptimizerMap(LossScaleOptimizer("sgd"))).build(
             make_model().trainable_variables
         )
+
+
+@pytest.mark.parametrize(
+    "make_rnn",
+    [
+        lambda: layers.GRU(2, stateful=True, dtype="mixed_float16"),
+        lambda: layers.Bidirectional(layers.LSTM(2, stateful=True, dtype="mixed_float16")),
+    ],
+    ids=["gru", "bidirectional"],
+)
+def test_a_skipped_or_retried_step_leaves_no_trace_in_a_stateful_rnn(make_rnn):
+    def train(batches, rule, retries=0):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input(batch_shape=(8, 1, 4)), make_rnn(), layers.Dense(1)])
+        prepare(compiled(model), rule=rule, retries=retries)
+        for x, y, _ in batches:
+            model.train_on_batch(x[:, None], y)
+        return model
+
+    clean = train([batch(0), batch(1)], Fixed(256))
+    eventful = train([batch(0), bad_batch(), batch(1)], Backoff(2.0**22), retries=14)
+    status = eventful.optimizer.status()
+    assert (status.applied_steps, status.skipped_steps) == (2, 1)
+    assert status.retried_steps > 0
+    for ours, expected in zip(eventful.get_weights(), clean.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-5)

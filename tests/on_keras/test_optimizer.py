@@ -230,3 +230,27 @@ def test_sparse_gradients_stay_sparse_and_equal_dense_ones(mode, ids):
         bare.apply([tf.constant(size * np.stack([counts] * 2, 1))], [dense_table])
     assert set(kinds) == {tf.IndexedSlices}
     np.testing.assert_allclose(table.numpy(), dense_table.numpy(), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("error:These trainable weights")
+def test_trainable_bfloat16_weights_are_warned_of_once():
+    frozen = keras.layers.Dense(4, dtype="bfloat16", trainable=False)
+    trained = keras.layers.Dense(1, use_bias=False, dtype="bfloat16", name="trained")
+    mixed = keras.layers.Dense(1, dtype="mixed_bfloat16")
+    model = keras.Sequential([keras.Input((4,)), frozen, trained, mixed], name="net")
+    optimizer = LossScaleOptimizer("sgd")
+    with pytest.warns(RuntimeWarning, match=r"bfloat16: 'net/trained/kernel'\. .*dtype policy"):
+        optimizer.build(model.trainable_variables)
+    optimizer.build(model.trainable_variables)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("dense_shape", [None, (3, 1), (9, 1)], ids=str)
+def test_sparse_gradients_may_be_made_of_tuples(dense_shape):
+    import tensorflow as tf
+
+    table = keras.Variable(np.zeros(dense_shape or (3, 1), "float32"))
+    optimizer = LossScaleOptimizer(optimizers.SGD(1.0), rule=Fixed(1))
+    gradient = tf.IndexedSlices(tf.constant([[1.0], [2.0], [4.0]]), (0, 2, 0), dense_shape)
+    optimizer.apply([gradient], [table])
+    assert table.numpy()[:3, 0].tolist() == [-5, 0, -2]

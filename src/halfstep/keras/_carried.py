@@ -8,7 +8,7 @@ import keras
 
 from halfstep import _patching
 from halfstep.core.state import Scalar, Tensor
-from halfstep.keras import _compat, _others
+from halfstep.keras import _compat, _layers, _others
 from halfstep.keras._backends import state
 from halfstep.keras._scaler import Scaler
 
@@ -44,7 +44,11 @@ class Carried:
 
     def __init__(self, model: keras.Model, has_own_step: bool, guarded: Collection[Scaler]) -> None:
         self._model, self._has_own_step = model, has_own_step
-        self._statistics = [*_compat.layer_state(model), *state.buffers(model)]
+        self._statistics = [
+            *_compat.layer_state(model),
+            *_layers.recurrent_state(model),
+            *state.buffers(model),
+        ]
         held = (held.optimizer for held in _others.held_by(model) if has_own_step)
         self._optimizers = [o for o in held if getattr(o, "scaler", None) not in guarded]
         self._latest = Saved()

@@ -1,10 +1,13 @@
-"""Keras's private names, the differences between its releases, and halfstep's patches.
+"""Keras's private names, and the differences between its releases.
 
 Each is here because Keras offers no public way. tests/on_keras/test_compat.py fails when one moves.
+Nothing in `keras.src` is imported until it is needed, so that a move breaks only what uses it.
 """
 
 import contextlib
 import functools
+import importlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -12,48 +15,16 @@ from typing import Any, TypeAlias
 
 import keras
 from keras import Layer, Model, Variable, ops
-from keras.src import backend as private_backend
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.losses.losses import LossFunctionWrapper
-from keras.src.random.seed_generator import global_seed_generator
 
-from halfstep import _interrupts
-from halfstep._patching import Patch, wrap_method
+from halfstep._patching import Patch
 from halfstep.core.formats import Stored
 from halfstep.core.state import Tensor
 from halfstep.step.engine import Batch
 
 Method: TypeAlias = Callable[..., Any]
 
-_JAX_GROUPS = [f"{x}_variables" for x in ("trainable", "non_trainable", "optimizer", "metrics")]
 
-EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
-FLATTEN_LOGS_METHOD = "_flatten_metrics_in_order"
-
-LAYER_CALL = Patch(Layer, "__call__")
-"""Keras has no hooks, and only `Layer.__call__` sees a layer's inputs before they are cast."""
-
-_NOISES = [Patch(private_backend.random, x) for x in ("normal", "truncated_normal", "uniform")]
-_DROPOUT = Patch(private_backend.random, "dropout")
-
-
-_OPS = getattr(private_backend, "ops", private_backend)  # They moved in Keras 3.16.
-_CASTS = [Patch(_OPS, "cast"), Patch(_OPS.core, "cast")]
-
-PRODUCTS = {
-    **{name: Patch(_OPS.numpy, name) for name in ("matmul", "dot", "einsum")},
-    **{
-        name: Patch(_OPS.nn, name)
-        for name in (
-            "conv",
-            "conv_transpose",
-            "depthwise_conv",
-            "separable_conv",
-            "dot_product_attention",
-        )
-    },
-}
-"""The operations whose multiply-adds the diagnosis counts. Layers do not say what they compute."""
+# Layers
 
 
 def all_layers(model: Layer) -> list[Layer]:
@@ -62,57 +33,44 @@ def all_layers(model: Layer) -> list[Layer]:
 
 
 def sublayers(layer: Layer) -> list[Layer]:
+    """The layers that it holds itself."""
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def layer_state(model: Model) -> list[Variable]:
     """Variables that were made non-trainable, such as BatchNorm's, as opposed to frozen later."""
-    return [v for layer in all_layers(model) for v in layer._non_trainable_variables]
+    return [variable for layer in all_layers(model) for variable in layer._non_trainable_variables]
 
 
 def own_weights(layer: Layer) -> list[Variable]:
+    """Its weights, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def recompute_normalization(layer: Layer) -> None:
-    """Make a `Normalization` layer's constants anew: in float16 the variance may have been inf."""
-    if layer.input_mean is None:
-        layer.finalize_state()
-    else:
-        layer.build(layer._build_input_shape)
+def sharding(variable: Variable) -> Any:
+    """A JAX variable's sharding, or `None`. Its value cannot tell while a step is traced."""
+    layout = variable._layout
+    return getattr(layout, "backend_layout", layout)
 
 
-@contextlib.contextmanager
-def random_in_float32() -> Iterator[None]:
-    """Draw float16 noise and masks in float32: what a seed gives can depend on the dtype."""
+def copy_mask(source: Tensor, target: Tensor) -> Tensor:
+    """Give `target` the Keras mask of `source`, if that has one, and return it."""
+    from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-    def noise(draw: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-        dtype = kwargs.get("dtype")
-        if dtype is None or keras.backend.standardize_dtype(dtype) != "float16":
-            return draw(*args, **kwargs)
-        return ops.cast(draw(*args, **kwargs | {"dtype": "float32"}), dtype)
-
-    def dropout(
-        drop: Callable[..., Tensor], inputs: Tensor, *args: object, **kwargs: object
-    ) -> Tensor:
-        return ops.cast(drop(ops.cast(inputs, "float32"), *args, **kwargs), inputs.dtype)
-
-    with _DROPOUT.through(dropout), contextlib.ExitStack() as undo:
-        for patch in _NOISES:
-            undo.enter_context(patch.through(noise))
-        yield
+    mask = get_keras_mask(source)
+    if mask is not None:
+        set_keras_mask(target, mask)
+    return target
 
 
-@contextlib.contextmanager
-def casts_to_float32() -> Iterator[None]:
-    """Have a cast to half precision give float32. A layer may name a dtype against its policy."""
+def global_seed() -> Variable:
+    """The variable behind `keras.random` calls that are given no seed."""
+    from keras.src.random.seed_generator import global_seed_generator
 
-    def cast(original: Method, x: Tensor, dtype: object) -> Tensor:
-        half = keras.backend.standardize_dtype(dtype) in ("float16", "bfloat16")
-        return original(x, "float32" if half else dtype)
+    return global_seed_generator().state
 
-    with _CASTS[0].through(cast), _CASTS[1].through(cast):
-        yield
+
+# Dtypes
 
 
 def policy(name: str, variable_dtype: str) -> keras.DTypePolicy:
@@ -124,59 +82,118 @@ def policy(name: str, variable_dtype: str) -> keras.DTypePolicy:
 
 def input_layers(graph: Layer) -> list[keras.layers.InputLayer]:
     """A graph converts its inputs to their dtypes. `Sequential` takes that from its first layer."""
-    return [x for x in sublayers(graph) if isinstance(x, keras.layers.InputLayer)]
+    return [layer for layer in sublayers(graph) if isinstance(layer, keras.layers.InputLayer)]
 
 
 def set_input_dtype(layer: keras.layers.InputLayer, dtype: str) -> None:
-    layer._dtype = layer.output._dtype = dtype
+    """Change the dtype to which a graph converts that input."""
+    layer._dtype = dtype
+    layer.output._dtype = dtype
 
 
-def save_with(model: Model, optimizer: keras.Optimizer) -> None:
-    """A file names the optimizer that `compile` was given, and not the one that the model has."""
-    model._compile_config.config["optimizer"] = optimizer
+def recompute_normalization(layer: Layer) -> None:
+    """Make a `Normalization` layer's constants anew: in float16 the variance may have been inf."""
+    if layer.input_mean is None:
+        layer.finalize_state()
+    else:
+        layer.build(layer._build_input_shape)
 
 
-def is_called_to_serialize() -> bool:
-    """Whether Keras's serializer called our caller. It has no method of its own to call."""
-    return sys._getframe(2).f_globals["__name__"].startswith("keras.src.saving.")
+# Patches of the backend's operations. Each lasts for a block, and only for the thread in it.
+
+LAYER_CALL = Patch(Layer, "__call__")
+"""Keras has no hooks, and only `Layer.__call__` sees a layer's inputs before they are cast."""
+
+_NOISES = ("normal", "truncated_normal", "uniform")
+_MATRIX_PRODUCTS = ("matmul", "dot", "einsum")
+_LAYER_PRODUCTS = (
+    "conv",
+    "conv_transpose",
+    "depthwise_conv",
+    "separable_conv",
+    "dot_product_attention",
+)
+
+_patches: dict[tuple[int, str], Patch] = {}
 
 
-def widened_attention(attention: Callable[..., Tensor], *args: Tensor, **kwargs: object) -> Tensor:
-    """A detour for JAX's fused attention, which XLA cannot differentiate in float16 on CPU.
-
-    Keras calls it with no way to opt out. It takes its scores in float32 anyway.
-    """
-    wide = [ops.cast(x, "float32") if x.dtype == "float16" else x for x in args[:3]]
-    return ops.cast(attention(*wide, *args[3:], **kwargs), args[0].dtype)
+def _patch(owner: object, name: str) -> Patch:
+    """The one patch of that function. With two, threads could undo them in the wrong order."""
+    return _patches.setdefault((id(owner), name), Patch(owner, name))
 
 
-def global_seed() -> Variable:
-    """The variable behind `keras.random` calls that are given no seed."""
-    return global_seed_generator().state
+def _backend() -> Any:
+    return importlib.import_module("keras.src.backend")
 
 
-def sharding(variable: Variable) -> Any:
-    """A JAX variable's sharding, or `None`. Its value cannot tell while a step is traced."""
-    layout = variable._layout
-    return getattr(layout, "backend_layout", layout)
+def _backend_operations() -> Any:
+    backend = _backend()
+    return getattr(backend, "ops", backend)  # They moved in Keras 3.16.
 
 
-def trained_variables(optimizer: keras.Optimizer) -> list[Variable]:
-    return optimizer._trainable_variables
+def product_patches() -> dict[str, Patch]:
+    """The operations whose multiply-adds the diagnosis counts. Layers do not say what they do."""
+    operations = _backend_operations()
+    patches = {name: _patch(operations.numpy, name) for name in _MATRIX_PRODUCTS}
+    for name in _LAYER_PRODUCTS:
+        patches[name] = _patch(operations.nn, name)
+    return patches
 
 
-def portable_config(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """Serialize under the public class: PyTorch's own subclasses run on no other backend."""
-    config = keras.saving.serialize_keras_object(optimizer)
-    if config["module"].startswith("keras.src.backend.torch."):
-        config.update(module="keras.optimizers", registered_name=None)
-    return config
+@contextlib.contextmanager
+def random_in_float32() -> Iterator[None]:
+    """Draw float16 noise and masks in float32: what a seed gives can depend on the dtype."""
+
+    def noise(original: Method, *args: object, **kwargs: object) -> Tensor:
+        dtype = kwargs.get("dtype")
+        if dtype is None or keras.backend.standardize_dtype(dtype) != "float16":
+            return original(*args, **kwargs)
+        kwargs["dtype"] = "float32"
+        return ops.cast(original(*args, **kwargs), dtype)
+
+    def dropout(original: Method, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
+        outputs = original(ops.cast(inputs, "float32"), *args, **kwargs)
+        return ops.cast(outputs, inputs.dtype)
+
+    random = _backend().random
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_patch(random, "dropout").through(dropout))
+        for name in _NOISES:
+            undo.enter_context(_patch(random, name).through(noise))
+        yield
 
 
-def copy_mask(source: Tensor, target: Tensor) -> Tensor:
-    if (mask := get_keras_mask(source)) is not None:
-        set_keras_mask(target, mask)
-    return target
+@contextlib.contextmanager
+def casts_to_float32() -> Iterator[None]:
+    """Have a cast to half precision give float32. A layer may name a dtype against its policy."""
+
+    def cast(original: Method, x: Tensor, dtype: object) -> Tensor:
+        is_half = keras.backend.standardize_dtype(dtype) in ("float16", "bfloat16")
+        return original(x, "float32" if is_half else dtype)
+
+    operations = _backend_operations()
+    with _patch(operations, "cast").through(cast), _patch(operations.core, "cast").through(cast):
+        yield
+
+
+# Training
+
+EPOCH_LOGS_METHOD = "_get_metrics_result_or_logs"
+FLATTEN_LOGS_METHOD = "_flatten_metrics_in_order"
+
+NEEDED_OF_A_MODEL = (EPOCH_LOGS_METHOD, FLATTEN_LOGS_METHOD)
+"""The private attributes of a model that `prepare` replaces, on every backend."""
+
+
+def require(model: Model, names: Sequence[str]) -> None:
+    """Refuse a model that lacks one of those private attributes."""
+    missing = [name for name in names if not hasattr(model, name)]
+    if missing:
+        raise RuntimeError(
+            f"halfstep.keras.prepare cannot protect a model under Keras {keras.__version__}: it "
+            f"relies on `Model.{missing[0]}`, which this model does not have. The model was left "
+            "as it was. Upgrade halfstep, or install an earlier Keras, from 3.13 on."
+        )
 
 
 def build_for(model: Model, batch: Batch) -> None:
@@ -194,11 +211,21 @@ def compute_loss(
 def loss_object(identifier: object) -> keras.Loss:
     """A `keras.Loss` for whatever `compile` takes as one loss."""
     loss = keras.losses.get(identifier)
-    return loss if isinstance(loss, keras.Loss) else LossFunctionWrapper(loss, dtype="float32")
+    if isinstance(loss, keras.Loss):
+        return loss
+    from keras.src.losses.losses import LossFunctionWrapper
+
+    return LossFunctionWrapper(loss, dtype="float32")
 
 
 def loss_tracker(model: Model) -> keras.Metric:
+    """The metric that is logged as `loss`."""
     return model._loss_tracker
+
+
+def trained_variables(optimizer: keras.Optimizer) -> list[Variable]:
+    """The variables that the optimizer was built for."""
+    return optimizer._trainable_variables
 
 
 def model_being_built() -> Model | None:
@@ -206,8 +233,84 @@ def model_being_built() -> Model | None:
 
     Keras builds a model's optimizer without handing it the model, and offers no later hook.
     """
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next((owner for owner in owners if isinstance(owner, Model)), None)
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, Model):
+            return owner
+    return None
+
+
+def uses_torch_compile(model: Model) -> bool:
+    """Whether Keras would pass the model's steps to `torch.compile`."""
+    if hasattr(model, "_use_torch_compile"):
+        return model._use_torch_compile()
+    return model._should_torch_compile()  # Up to Keras 3.15.
+
+
+# Training on JAX, where Keras takes the values out of the variables while a loop runs
+
+GET_JAX_STATE_METHOD = "_get_jax_state"
+"""It takes one flag for each of `JAX_STATE_GROUPS`, and returns the values of those groups."""
+
+JAX_STATE_GROUPS = (
+    "trainable_variables",
+    "non_trainable_variables",
+    "optimizer_variables",
+    "metrics_variables",
+)
+JAX_PURGE_FLAG = "purge_model_variables"
+
+NEEDED_OF_A_MODEL_ON_JAX = (GET_JAX_STATE_METHOD, "jax_state_sync", "_jax_state_synced")
+
+
+def set_jax_state(model: Model, values_by_group: dict[str, object]) -> None:
+    """Set the values that `jax_state_sync` will give to the variables."""
+    model._jax_state = values_by_group
+
+
+def update_jax_state(model: Model, state: Sequence[object]) -> None:
+    """As `set_jax_state`, with newer values for the same groups."""
+    groups = getattr(model, "_jax_state", None) or ()
+    model._jax_state = dict(zip(groups, state, strict=False))
+
+
+def mark_jax_variables_stale(model: Model) -> None:
+    """Otherwise `jax_state_sync` does nothing."""
+    model._jax_state_synced = False
+
+
+def are_of_one_trace(a: Tensor, b: Tensor) -> bool:
+    """Whether `a` can be used with `b`. JAX has no public way to ask if a trace has ended."""
+    return not hasattr(a, "_trace") or a._trace is getattr(b, "_trace", None)
+
+
+# Saving and loading
+
+
+def portable_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Serialize under the public class: PyTorch's own subclasses run on no other backend."""
+    config = keras.saving.serialize_keras_object(optimizer)
+    if config["module"].startswith("keras.src.backend.torch."):
+        config.update(module="keras.optimizers", registered_name=None)
+    return config
+
+
+def save_with(model: Model, optimizer: keras.Optimizer) -> None:
+    """Have files name this optimizer. They would name the one that `compile` was given."""
+    model._compile_config.config["optimizer"] = optimizer
+
+
+def is_being_serialized(layer: Layer) -> bool:
+    """Whether a call of `keras.saving.serialize_keras_object(layer)` is under way, at any depth.
+
+    The serializer has no method of its own to call. It calls `get_config`, as users do.
+    """
+    serializer = inspect.unwrap(keras.saving.serialize_keras_object).__code__
+    first_parameter = serializer.co_varnames[0]
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is serializer and frame.f_locals.get(first_parameter) is layer:
+            return True
+    return False
 
 
 def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None:
@@ -222,63 +325,8 @@ def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None
     Model.compile_from_config = compile_from_config
 
 
-def are_of_one_trace(a: Tensor, b: Tensor) -> bool:
-    """JAX has no public way to ask whether a traced value has outlived its trace."""
-    return not hasattr(a, "_trace") or a._trace is getattr(b, "_trace", None)
-
-
-def note_jax_state(model: Model, state: Sequence[object]) -> None:
-    """Replace the groups of values that `jax_state_sync` will give to the variables."""
-    model._jax_state = dict(zip(model._jax_state or (), state, strict=False))
-
-
-def keep_jax_state(model: Model) -> None:
-    """On JAX, Keras empties the variables, donates their values, and refills them on success only.
-
-    Note each state where `jax_state_sync` looks for it before a signal is handled, and sync always.
-    """
-
-    def taking(method: Method, **groups: bool) -> object:
-        with _interrupts.deferred():
-            state = method(**groups)
-            model._jax_state = dict(zip(filter(groups.get, _JAX_GROUPS), state, strict=True))
-            if groups.get("purge_model_variables"):
-                model._jax_state_synced = False
-        return state
-
-    def stepping(function: Method, state: object, data: object) -> object:
-        with _interrupts.deferred():
-            result = function(state, data)
-            note_jax_state(model, result[1])
-        return result
-
-    def making(name: str, method: Method, *args: object, **kwargs: object) -> object:
-        old, result = getattr(model, name), method(*args, **kwargs)
-        if (new := getattr(model, name)) is not old:
-            setattr(model, name, functools.partial(stepping, new))
-        return result
-
-    def syncing(method: Method, *args: object, **kwargs: object) -> object:
-        try:
-            return method(*args, **kwargs)
-        finally:
-            with _interrupts.deferred():
-                model.jax_state_sync()
-
-    vars(model).setdefault("_jax_state", None)
-    wrap_method(model, "_get_jax_state", taking)
-    for verb, loop in (("train", "fit"), ("test", "evaluate"), ("predict", "predict")):
-        wrap_method(model, f"make_{verb}_function", functools.partial(making, f"{verb}_function"))
-        wrap_method(model, f"{verb}_on_batch", syncing)
-        wrap_method(model, loop, syncing)
-
-
-def uses_torch_compile(model: Model) -> bool:
-    return (getattr(model, "_use_torch_compile", None) or model._should_torch_compile)()  # To 3.15.
-
-
 def set_class(layer: Layer, subclass: type) -> None:
-    """Only a layer's class is asked to load it, so only a class can restore more than a config."""
+    """Change a layer's class. Only a class is asked to load a layer, and can restore a repair."""
     layer.__class__ = subclass
 
 

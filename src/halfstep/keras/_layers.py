@@ -15,34 +15,53 @@ def is_graph(layer: keras.Layer) -> bool:
 
 
 def is_custom(layer: keras.Layer) -> bool:
+    """Whether its class is not one of Keras's own."""
     return not type(layer).__module__.startswith("keras.")
 
 
 def is_leaf(layer: keras.Layer) -> bool:
-    """Keras's own layers count as one, whatever they hold: a file keeps one dtype for them."""
-    return not (is_graph(layer) or (is_custom(layer) and _compat.sublayers(layer)))
+    """Whether a plan treats it as one layer.
+
+    Keras's own layers count as one, whatever they hold: a file keeps one dtype for them.
+    """
+    if is_graph(layer):
+        return False
+    return not is_custom(layer) or not _compat.sublayers(layer)
 
 
 def walk(model: keras.Layer) -> Iterator[tuple[str, str | None, keras.Layer]]:
     """Each layer's path, its parent's path, and the layer; parents first."""
-    seen, paths = {id(model)}, {ROOT}
+    seen = {id(model)}
+    paths = {ROOT}
 
     def visit(
         layer: keras.Layer, path: str, parent: str | None
     ) -> Iterator[tuple[str, str | None, keras.Layer]]:
         yield path, parent, layer
-        for child in [] if is_leaf(layer) else _compat.sublayers(layer):
+        if is_leaf(layer):
+            return
+        for child in _compat.sublayers(layer):
             if id(child) in seen or isinstance(child, keras.layers.InputLayer):
                 continue
-            own = child.name if path == ROOT else f"{path}/{child.name}"
-            while own in paths:  # Only a graph insists on distinct names.
-                own += "'"
+            child_path = child.name if path == ROOT else f"{path}/{child.name}"
+            while child_path in paths:  # Only a graph insists on distinct names.
+                child_path += "'"
             seen.add(id(child))
-            paths.add(own)
-            yield from visit(child, own, path)
+            paths.add(child_path)
+            yield from visit(child, child_path, path)
 
     return visit(model, ROOT, None)
 
 
 def structure(model: keras.Layer) -> Structure:
+    """Each layer's path and class name, by which a plan is matched to a model."""
     return tuple((path, type(layer).__name__) for path, _, layer in walk(model))
+
+
+def recurrent_state(model: keras.Layer) -> list[keras.Variable]:
+    """What stateful RNNs carry from batch to batch. Keras lists it among no layer's variables."""
+    variables = []
+    for layer in _compat.all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.states is not None:
+            variables += keras.tree.flatten(layer.states)
+    return variables

@@ -19,12 +19,15 @@ def results(model: keras.Model) -> Logs:
     for metric in model.metrics:
         if not metric.variables:
             continue
-        used = ops.any(ops.stack([ops.any(ops.not_equal(v.value, 0)) for v in metric.variables]))
+        is_nonzero = [ops.any(ops.not_equal(v.value, 0)) for v in metric.variables]
+        has_seen_data = ops.any(ops.stack(is_nonzero))
         result = metric.result()
-        for name, value in result.items() if isinstance(result, dict) else [(metric.name, result)]:
+        values = result if isinstance(result, dict) else {metric.name: result}
+        for name, value in values.items():
             value = ops.convert_to_tensor(value)
-            floats = keras.backend.is_float_dtype(value.dtype)
-            logs[name] = ops.where(used, value, math.nan) if floats else value
+            if keras.backend.is_float_dtype(value.dtype):
+                value = ops.where(has_seen_data, value, math.nan)
+            logs[name] = value
     return logs
 
 
@@ -48,6 +51,7 @@ class SavedMetrics:
         return ops.zeros(variable.shape, variable.dtype) if old is None else old
 
     def restore(self) -> None:
+        """Put the saved values back."""
         variables = self._model.metrics_variables
         state.restore(variables, [self._old(v) for v in variables])
 
@@ -57,5 +61,8 @@ class SavedMetrics:
         keep = step_counts([v.value for v in variables], loss_finite, applied)
         for variable in variables:
             variable.assign(ops.where(keep, variable.value, self._old(variable)))
-        old = {name: value for name, value in results(self._model).items() if name in logs}
-        return logs | {name: ops.where(keep, logs[name], value) for name, value in old.items()}
+        corrected = dict(logs)
+        for name, value in results(self._model).items():
+            if name in logs:
+                corrected[name] = ops.where(keep, logs[name], value)
+        return corrected

@@ -13,13 +13,13 @@ from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.state import Tensor
 from halfstep.core.status import StallError, Status
-from halfstep.keras import _compat, _hooks, _state
+from halfstep.keras import _compat, _hooks, _state, _stock_layout
 from halfstep.keras._backends import control, gradients
 from halfstep.keras._saving import SavedState, Store
 from halfstep.keras._scaler import Scaler, is_overwritten
 from halfstep.step.engine import Pass
 
-_STOCK_GROWTH_STEPS = 2000
+_STOCK_GROWTH_STEPS = 2000  # The stock wrapper's default for `dynamic_growth_steps`.
 
 # Every optimizer has these attributes. The wrapper's own are removed, so they reach the inner one.
 _INNER_SETTINGS = (
@@ -33,7 +33,7 @@ _INNER_SETTINGS = (
     "gradient_accumulation_steps",
 )
 
-_FROZEN = (
+_STALE_SCALE_MESSAGE = (
     "The loss scale would go stale here: `{verb}` reads the optimizer's own variable, while "
     "`stateless_apply` uses and updates the state that you pass to it. Steps would then have the "
     "wrong size, or all be skipped. Pass the same state, as an argument of any jitted function:\n"
@@ -55,6 +55,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         name: The optimizer's name.
         rule: How the scale moves; `halfstep.Adaptive()` by default.
     """
+
+    built: bool
 
     def __init__(
         self,
@@ -135,25 +137,31 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def build(self, var_list: Sequence[Variable]) -> None:
         """Create the inner optimizer's slots for `var_list`."""
-        half = [
-            getattr(v, "path", v.name)
-            for v in var_list
-            if keras.backend.standardize_dtype(v.dtype) == "float16"
-        ]
-        checks.no_float16_weights(half, 'use the "mixed_float16" dtype policy, not "float16"')
+        checks.no_float16_weights(
+            _paths_with_dtype(var_list, "float16"),
+            'use the "mixed_float16" dtype policy, not "float16"',
+        )
+        if not self.built:
+            checks.warn_of_bfloat16_weights(
+                _paths_with_dtype(var_list, "bfloat16"),
+                'use the "mixed_float16" or "mixed_bfloat16" dtype policy, not "bfloat16"',
+            )
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(var_list)
         self.built = True
-        if self.scaler.options is not None and self.scaler.model is None:
+        if self._has_lost_its_model():
             model = _compat.model_being_built()
             if model is not None and model.optimizer is self:
                 _hooks.protect(model, wrapped)
 
+    def _has_lost_its_model(self) -> bool:
+        """Whether it was saved or cloned from a prepared model, and protects none now."""
+        return self.scaler.options is not None and self.scaler.model is None
+
     @property
     def variables(self) -> list[Variable]:
         """The stock wrapper's variables, in its order, and then two of halfstep's."""
-        own = super().variables
-        return [*own[:4], *own[6:], *own[4:6]]
+        return _stock_layout.in_file_order(super().variables)
 
     def get_weights(self) -> list[Tensor]:
         """The values of `variables`, as NumPy arrays."""
@@ -166,11 +174,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self._set_weights(weights)
 
     def _set_weights(self, weights: Sequence[Tensor]) -> None:
-        own, inner = self.variables, self.inner_optimizer.variables
-        variables = {len(vs): vs for vs in (own, own[:-2], inner)}.get(len(weights))
-        if variables is None:
+        """The number of weights tells which kind of optimizer they are from."""
+        own = self.variables
+        stock = _stock_layout.stock_part(own)
+        inner = self.inner_optimizer.variables
+        for variables in (own, stock, inner):
+            if len(variables) == len(weights):
+                break
+        else:
             raise ValueError(
-                f"Expected {len(own)} weights, or {len(own) - 2} from the stock wrapper, or "
+                f"Expected {len(own)} weights, or {len(stock)} from the stock wrapper, or "
                 f"{len(inner)} from the bare optimizer. Received: {len(weights)} weights"
             )
         for variable, weight in zip(variables, weights, strict=True):
@@ -182,24 +195,29 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         for variable, weight in zip(variables, weights, strict=True):
             variable.assign(weight)
         state = self.scaler.host_state()
-        if len(variables) == len(own) - 2:
+        if variables is stock:  # It has only a scale and a count of calm steps.
             state = machine.start(self.rule, state.scale)._replace(calm=state.calm)
         self.scaler.adopt(state)
 
     def save_own_variables(self, store: Store) -> None:
-        for position, variable in enumerate(self.variables[:-2]):
+        """Save what the stock wrapper would. `halfstep_state` saves the rest."""
+        for position, variable in enumerate(_stock_layout.stock_part(self.variables)):
             store[str(position)] = variable.numpy()
 
     def load_own_variables(self, store: Store) -> None:
+        """Load what this class, the stock wrapper or the bare inner optimizer saved."""
         saved = [store[str(position)][()] for position in range(len(store.keys()))]
         model = self.scaler.model
         if not self.built and model is not None and model.built:
             self.build(model.trainable_variables)
-        stock = self.variables[:-2]
-        if _fit(stock, saved) or _fit(self.inner_optimizer.variables, saved):
+        stock = _stock_layout.stock_part(self.variables)
+        inner = self.inner_optimizer.variables
+        leading = stock[: len(saved)]
+        if _stock_layout.match(stock, saved) or _stock_layout.match(inner, saved):
             self._set_weights(saved)
-        elif 4 < len(saved) <= 6 and _fit(stock[: len(saved)], saved):  # Saved before any step.
-            self._set_weights([*saved, *(v.value for v in stock[len(saved) :])])
+        elif _stock_layout.was_saved_unbuilt(saved) and _stock_layout.match(leading, saved):
+            slots = [variable.value for variable in stock[len(saved) :]]
+            self._set_weights([*saved, *slots])
         elif saved:
             warnings.warn(
                 f"Skipping the saved state of optimizer {self.name!r}: its {len(saved)} "
@@ -208,31 +226,35 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 stacklevel=2,
             )
 
-    def _values(self, optimizer_variables: Sequence[Tensor] | None) -> list[Tensor]:
-        """The values of the scaler's variables."""
-        if (call := self.scaler.usage.call) and call.values:
-            return call.values
+    def _scaler_values(self, optimizer_variables: Sequence[Tensor] | None) -> _state.Variables:
+        """The values of the scaler's variables, from `optimizer_variables` if those are given."""
+        call = self.scaler.usage.call
+        if call and call.values:
+            return _state.Variables(*call.values)
         if optimizer_variables is None:
-            return [v.value for v in self.scaler.variables]
+            return _state.Variables(*(variable.value for variable in self.scaler.variables))
         if len(optimizer_variables) != len(self.variables):
             raise ValueError(
                 f"`optimizer_variables` must hold the {len(self.variables)} values of "
                 f"`optimizer.variables`. Received: {len(optimizer_variables)} values"
             )
-        return [ops.convert_to_tensor(optimizer_variables[i]) for i in (2, 3, -2, -1)]
+        values = _stock_layout.scaler_part(optimizer_variables)
+        return _state.Variables(*map(ops.convert_to_tensor, values))
 
     def status(self, optimizer_variables: Sequence[Tensor] | None = None) -> Status:
         """The scaler's state, or that in `optimizer_variables`. Waits on the device."""
-        return self.scaler.supervisor.status(_state.to_host(self._values(optimizer_variables)))
+        state = _state.to_host(self._scaler_values(optimizer_variables))
+        return self.scaler.supervisor.status(state)
 
     # Scaling
 
-    def _scale(
+    def _live_scale(
         self, optimizer_variables: Sequence[Tensor] | None, verb: str, argument: str
     ) -> Tensor:
-        scale = self._values(optimizer_variables)[1]
+        """The scale, unless it would be frozen. The message shows the call `verb(argument)`."""
+        scale = self._scaler_values(optimizer_variables).scale
         if control.is_frozen(scale) and not isinstance(self.rule, Fixed):
-            raise ValueError(_FROZEN.format(verb=verb, argument=argument))
+            raise ValueError(_STALE_SCALE_MESSAGE.format(verb=verb, argument=argument))
         return scale
 
     @control.opaque
@@ -240,29 +262,36 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self, loss: Tensor, optimizer_variables: Sequence[Tensor] | None = None
     ) -> Tensor:
         """Multiply the loss by the scale, in float32. Inside `jax.jit`, pass the variables."""
-        scale = self._scale(optimizer_variables, "scale_loss", "loss")
+        scale = self._live_scale(optimizer_variables, "scale_loss", "loss")
         usage = self.scaler.usage
         usage.ever_scaled = True
-        threaded = optimizer_variables is not None or control.is_traced(scale) or usage.call
-        usage.stale_scale = scale if control.is_traced(loss) and not threaded else None
+        is_threaded = optimizer_variables is not None or control.is_traced(scale) or usage.call
+        may_go_stale = control.is_traced(loss) and not is_threaded
+        usage.stale_scale = scale if may_go_stale else None
         loss = ops.convert_to_tensor(loss)
         if usage.call:
-            usage.call.scaled, usage.call.loss_finite = True, ops.all(ops.isfinite(loss))
+            usage.call.scaled = True
+            usage.call.loss_finite = ops.all(ops.isfinite(loss))
         loss = ops.cast(loss, keras.backend.result_type(loss.dtype, "float32"))
         # An infinite loss can have finite gradients. This makes them NaN, on every replica.
-        return loss * ops.cast(ops.where(ops.isfinite(loss), scale, math.nan), loss.dtype)
+        factor = ops.where(ops.isfinite(loss), scale, math.nan)
+        return loss * ops.cast(factor, loss.dtype)
 
     def unscale(
         self, grads: Sequence[Tensor], optimizer_variables: Sequence[Tensor] | None = None
     ) -> list[Tensor]:
         """The true gradients, in float32, to look at. `apply` still takes the scaled ones."""
-        scale = self._scale(optimizer_variables, "unscale", "grads")
+        scale = self._live_scale(optimizer_variables, "unscale", "grads")
         variables = _compat.trained_variables(self.inner_optimizer)
-        exempt = [is_overwritten(v) for v in variables] if len(variables) == len(grads) else []
-        return [
-            g if g is None or (exempt and exempt[i]) else gradients.unscale(g, scale)
-            for i, g in enumerate(grads)
-        ]
+        has_one_for_each_variable = len(grads) == len(variables)
+        unscaled = []
+        for position, gradient in enumerate(grads):
+            is_new_value = has_one_for_each_variable and is_overwritten(variables[position])
+            if gradient is None or is_new_value:
+                unscaled.append(gradient)
+            else:
+                unscaled.append(gradients.unscale(gradient, scale))
+        return unscaled
 
     def get_scaled_loss(self, loss: Tensor) -> Tensor:
         """Not in Keras 3: raises an error that says what to write instead."""
@@ -280,7 +309,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, Variable]]) -> Variable:
         """`apply`, for (gradient, variable) pairs. Returns `iterations`."""
-        self.apply(*zip(*grads_and_vars, strict=True))
+        grads, variables = zip(*grads_and_vars, strict=True)
+        self.apply(grads, variables)
         return self.iterations
 
     def stateless_apply(
@@ -292,17 +322,15 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """`apply` as a pure function. Returns the new trainable and optimizer variables."""
         if not self.built:
             raise ValueError("Call `optimizer.build(variables)` before `stateless_apply`.")
-        scale, stale = self._values(optimizer_variables)[1], self.scaler.usage.stale_scale
-        moves = stale is not None and not isinstance(self.rule, Fixed)
-        if moves and (control.is_traced(scale) or scale != stale):
-            raise ValueError(_FROZEN.format(verb="scale_loss", argument="loss"))
+        self._refuse_stale_scale(self._scaler_values(optimizer_variables).scale)
         trained = _compat.trained_variables(self.inner_optimizer)
         if len(trainable_variables) != len(trained):
             raise ValueError(
                 f"The optimizer was built for {len(trained)} trainable variables. "
                 f"Received: {len(trainable_variables)} values in `trainable_variables`"
             )
-        own, call = self.variables, self.scaler.usage.call
+        own = self.variables
+        call = self.scaler.usage.call
         if call and call.values and len(optimizer_variables) != len(own):
             own = self.inner_optimizer.variables  # The step was written for the bare optimizer.
         variables = [*trained, *own]
@@ -310,6 +338,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             self.apply(grads)
             return [v.value for v in trained], [v.value for v in own]
+
+    def _refuse_stale_scale(self, scale: Tensor) -> None:
+        """Raise if the loss may have been multiplied by another scale than this one."""
+        stale_scale = self.scaler.usage.stale_scale
+        if stale_scale is None or isinstance(self.rule, Fixed):
+            return
+        if control.is_traced(scale) or scale != stale_scale:
+            raise ValueError(_STALE_SCALE_MESSAGE.format(verb="scale_loss", argument="loss"))
 
     @control.opaque
     def apply(
@@ -323,7 +359,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             if not self.built:
                 raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
             trainable_variables = _compat.trained_variables(self.inner_optimizer)
-        grads, variables = list(grads), list(trainable_variables)
+        grads = list(grads)
+        variables = list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(
                 f"Expected a gradient, or None, for each of {len(variables)} variables. "
@@ -335,9 +372,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 self.build(variables)
         grads = [None if g is None else gradients.canonical(g) for g in grads]
         pairs = list(zip(grads, variables, strict=True))
+        call = self.scaler.usage.call
         if all(g is None for g in grads):
             warnings.warn("No variable has a gradient, so no step was taken.", stacklevel=2)
-        elif (call := self.scaler.usage.call) and call.defers_update:
+        elif call and call.defers_update:
             call.gradients = pairs
         elif call and call.name:
             self.scaler.update_as_one_of_several(call, pairs)
@@ -347,23 +385,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.scaler.update(Pass(pairs, {}))
 
     def _check_use(self) -> None:
-        scaler, usage = self.scaler, self.scaler.usage
+        """Raise or warn if the loop that calls `apply` is not doing its part."""
+        usage = self.scaler.usage
+        scale_is_always_one = self.rule.min_scale == 1 and self.rule.max_scale == 1
         usage.stale_scale = None
         if usage.call:
             usage.call.before_apply()
-        elif scaler.options is not None and scaler.model is None:
+        elif self._has_lost_its_model():
             raise ValueError(
                 "This optimizer was saved from a prepared model, and the model that it now "
                 "belongs to is not protected. Call halfstep.keras.prepare(model) before training."
             )
-        elif not usage.ever_scaled and not self.rule.min_scale == self.rule.max_scale == 1:
+        elif not usage.ever_scaled and not scale_is_always_one:
             usage.ever_scaled = True
             alarms.warn_of_unscaled_loss("optimizer.scale_loss(loss)")
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Swap in the EMA weights, if there are any. `fit` calls this at its end."""
         status = self.status()
-        if self.scaler.model is None:  # Without `prepare`, this is the one chance to speak up.
+        if (
+            self.scaler.model is None
+        ):  # Without `prepare`, this is the one chance to report a stall.
             try:
                 status.check()
             except StallError as stall:
@@ -377,6 +419,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     # Serialization
 
     def get_config(self) -> dict[str, Any]:
+        """The stock wrapper's config, with the rule and the settings of `prepare`."""
         options = self.scaler.options
         config = {
             "name": self.name,
@@ -384,7 +427,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             "initial_scale": self.initial_scale,
             "dynamic_growth_steps": self.dynamic_growth_steps,
             "rule": settings.rule_to_dict(self.rule),
-            "prepared": options and dataclasses.asdict(options),
+            "prepared": None if options is None else dataclasses.asdict(options),
         }
         return formats.KERAS_OPTIMIZER.write(config)
 
@@ -392,27 +435,37 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def from_config(
         cls, config: formats.Stored, custom_objects: dict[str, object] | None = None
     ) -> "LossScaleOptimizer":
+        """Make a wrapper from its own config, or from the stock wrapper's."""
         config = formats.KERAS_OPTIMIZER.read({"version": 1, **config})  # The stock one has none.
         inner = keras.saving.deserialize_keras_object(config.pop("inner_optimizer"), custom_objects)
-        rule, prepared = config.pop("rule", None), config.pop("prepared", None)
-        if rule and (steps := config.pop("dynamic_growth_steps")):
-            rule = {**rule, "name": Backoff.__name__, "growth_interval": steps}
-        optimizer = cls(inner, rule=rule and settings.rule_from_dict(rule), **config)
-        optimizer.scaler.options = prepared and settings.StepOptions.from_dict(prepared)
+        stored_rule = config.pop("rule", None)
+        stored_options = config.pop("prepared", None)
+        rule = None
+        if stored_rule:
+            growth_steps = config.pop("dynamic_growth_steps")
+            if growth_steps:  # Someone may have edited it, and it then overrides the rule.
+                backoff = {"name": Backoff.__name__, "growth_interval": growth_steps}
+                stored_rule = {**stored_rule, **backoff}
+            rule = settings.rule_from_dict(stored_rule)
+        optimizer = cls(inner, rule=rule, **config)
+        if stored_options:
+            optimizer.scaler.options = settings.StepOptions.from_dict(stored_options)
         return optimizer
 
 
-def _fit(variables: Sequence[Variable], saved: Sequence[Tensor]) -> bool:
-    """Whether the values are those of such variables. Their number alone can mislead."""
-    layouts = (
-        [(tuple(x.shape), keras.backend.is_int_dtype(str(x.dtype))) for x in group]
-        for group in (variables, saved)
-    )
-    return next(layouts) == next(layouts)
+def _paths_with_dtype(variables: Sequence[Variable], dtype: str) -> list[str]:
+    return [
+        getattr(variable, "path", variable.name)  # A `tf.Variable` has only a name.
+        for variable in variables
+        if keras.backend.standardize_dtype(variable.dtype) == dtype
+    ]
 
 
 def _restore_protection(model: keras.Model, config: formats.Stored) -> None:
-    """Keras loads no optimizer for a class that overrides `compile`, as keras-hub's tasks do."""
+    """Protect a model that is being loaded, if it was prepared when it was saved.
+
+    Keras loads no optimizer for a class that overrides `compile`, as keras-hub's tasks do.
+    """
     saved = config.get("optimizer")
     if not isinstance(saved, dict) or not saved["config"].get("prepared"):
         return
@@ -429,18 +482,26 @@ def wrapped(optimizer: keras.Optimizer, rule: Rule | None) -> LossScaleOptimizer
     """Wrap a bare optimizer, or take over from the stock wrapper with its settings and scale."""
     if isinstance(optimizer, LossScaleOptimizer):
         return optimizer
-    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        wrapper = LossScaleOptimizer(optimizer, rule=rule, name="loss_scale_optimizer")
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        wrapper = _taken_over_from(optimizer, rule)
     else:
-        inner, steps = optimizer.inner_optimizer, optimizer.dynamic_growth_steps
-        if rule is None:
-            chosen = None if steps == _STOCK_GROWTH_STEPS else steps
-            rule = settings.choose_rule(None, optimizer.initial_scale, growth_interval=chosen)
-        wrapper = LossScaleOptimizer(inner, rule=rule, name=optimizer.name)
-        if optimizer.built:
-            scale, calm = float(optimizer.dynamic_scale), int(optimizer.step_counter)
-            if scale != optimizer.initial_scale or calm:
-                wrapper.scaler.adopt(machine.start(rule, scale)._replace(calm=calm))
+        wrapper = LossScaleOptimizer(optimizer, rule=rule, name="loss_scale_optimizer")
     if wrapper.inner_optimizer.built:
         wrapper.build(_compat.trained_variables(wrapper.inner_optimizer))
+    return wrapper
+
+
+def _taken_over_from(stock: keras.Optimizer, rule: Rule | None) -> LossScaleOptimizer:
+    """A wrapper around the stock wrapper's inner optimizer, at the scale that it had reached."""
+    if rule is None:
+        growth_steps = stock.dynamic_growth_steps
+        if growth_steps == _STOCK_GROWTH_STEPS:  # The user did not choose it.
+            growth_steps = None
+        rule = settings.choose_rule(None, stock.initial_scale, growth_interval=growth_steps)
+    wrapper = LossScaleOptimizer(stock.inner_optimizer, rule=rule, name=stock.name)
+    if stock.built:
+        scale = float(stock.dynamic_scale)
+        calm_steps = int(stock.step_counter)
+        if scale != stock.initial_scale or calm_steps:
+            wrapper.scaler.adopt(machine.start(rule, scale)._replace(calm=calm_steps))
     return wrapper

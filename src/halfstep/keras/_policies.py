@@ -1,34 +1,50 @@
 """Reading and changing the dtype policies of a model's layers."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import keras
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.trace import ROOT
 from halfstep.keras import _compat
+from halfstep.keras._backends import control
 from halfstep.keras._layers import is_graph, is_leaf, walk
 
-_PLAIN_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
+_UNQUANTIZED_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 
 
-def get_precision(model: keras.Layer) -> list[tuple[str, bool]]:
-    """The policy's name and the autocast flag of each layer that `walk` gives."""
-    return [(layer.dtype_policy.name, layer.autocast) for _, _, layer in walk(model)]
+class LayerPrecision(NamedTuple):
+    """The name of a layer's dtype policy, and whether the layer casts its inputs."""
+
+    policy: str
+    autocast: bool
 
 
-def set_precision(model: keras.Layer, precision: list[tuple[str, bool]]) -> None:
-    for (_, _, layer), (name, autocast) in zip(walk(model), precision, strict=True):
-        if layer.dtype_policy.name != name:
-            for part in _compat.all_layers(layer) if is_leaf(layer) else [layer]:
-                _set_policy(part, name)
+def _precision_of(layer: keras.Layer) -> LayerPrecision:
+    return LayerPrecision(layer.dtype_policy.name, layer.autocast)
+
+
+def get_precision(model: keras.Layer) -> list[LayerPrecision]:
+    """The precision of each layer that `walk` gives."""
+    return [_precision_of(layer) for _, _, layer in walk(model)]
+
+
+def set_precision(model: keras.Layer, precision: Sequence[tuple[str, bool]]) -> None:
+    """The inverse of `get_precision`."""
+    for (_, _, layer), (policy, autocast) in zip(walk(model), precision, strict=True):
+        if layer.dtype_policy.name != policy:
+            parts = _compat.all_layers(layer) if is_leaf(layer) else [layer]
+            for part in parts:
+                _set_policy(part, policy)
         layer.autocast = autocast
-        if is_graph(layer) and (name == "float32" or not autocast):
+        if is_graph(layer) and (policy == "float32" or not autocast):
             _widen_inputs(layer)
 
 
 def _widen_inputs(graph: keras.Layer) -> None:
+    """Keep a graph from converting its inputs to half precision."""
     for layer in _compat.input_layers(graph):
         if layer.dtype in ("float16", "bfloat16"):
             _compat.set_input_dtype(layer, "float32")
@@ -38,40 +54,54 @@ def _widen_inputs(graph: keras.Layer) -> None:
 def precision_kept(model: keras.Layer) -> Iterator[None]:
     """Undo, on leaving, whatever the functions here did to the model."""
     layers = _compat.all_layers(model)
-    saved = [(layer.dtype_policy.name, layer.autocast, constants(layer)) for layer in layers]
-    inputs = [(x, x.dtype) for x in layers if isinstance(x, keras.layers.InputLayer)]
+    saved = [(layer, _precision_of(layer), _constants(layer)) for layer in layers]
+    input_dtypes = [(x, x.dtype) for x in layers if isinstance(x, keras.layers.InputLayer)]
     try:
         yield
     finally:
-        for layer, (name, autocast, tensors) in zip(layers, saved, strict=True):
-            _set_policy(layer, name)
-            layer.autocast = autocast
-            vars(layer).update(tensors)
-        for layer, dtype in inputs:
+        for layer, precision, constants in saved:
+            _set_policy(layer, precision.policy)
+            layer.autocast = precision.autocast
+            vars(layer).update(constants)
+        for layer, dtype in input_dtypes:
             _compat.set_input_dtype(layer, dtype)
 
 
 def _set_policy(layer: keras.Layer, name: str) -> None:
     """Change a layer's compute dtype, unless it is quantized. Its weights stay as they are."""
-    if layer.dtype_policy.name != name and layer.dtype_policy.name in _PLAIN_POLICIES:
-        old = layer.compute_dtype
-        layer.dtype_policy = _compat.policy(name, layer.variable_dtype)
-        # A layer may have made constants in its compute dtype when it was built.
-        for key, value in constants(layer).items():
-            if keras.backend.standardize_dtype(value.dtype) == old:
-                with contextlib.suppress(Exception):  # It may be left over from a finished trace.
-                    vars(layer)[key] = keras.ops.cast(value, layer.compute_dtype)
-        if isinstance(layer, keras.layers.Normalization) and layer.built:
-            _compat.recompute_normalization(layer)
+    old_name = layer.dtype_policy.name
+    if old_name == name or old_name not in _UNQUANTIZED_POLICIES:
+        return
+    policy = _compat.policy(name, layer.variable_dtype)
+    constants = _recast_constants(layer, policy.compute_dtype)  # If it raises, nothing has changed.
+    layer.dtype_policy = policy
+    vars(layer).update(constants)
+    if isinstance(layer, keras.layers.Normalization) and layer.built:
+        _compat.recompute_normalization(layer)
 
 
-def constants(layer: keras.Layer) -> dict[str, Tensor]:
+def _recast_constants(layer: keras.Layer, dtype: str) -> dict[str, Tensor]:
+    """The constants that the layer made in its compute dtype, cast to another."""
+    recast = {}
+    for attribute, tensor in _constants(layer).items():
+        if control.is_symbolic(tensor):  # It is left over from a finished trace, and has no value.
+            continue
+        if keras.backend.standardize_dtype(tensor.dtype) == layer.compute_dtype:
+            recast[attribute] = keras.ops.cast(tensor, dtype)
+    return recast
+
+
+def _constants(layer: keras.Layer) -> dict[str, Tensor]:
     """The layer's attributes that are plain tensors."""
-    attributes = ((k, x) for k, x in vars(layer).items() if not isinstance(x, keras.Variable))
-    return {key: value for key, value in attributes if keras.ops.is_tensor(value)}
+    return {
+        attribute: value
+        for attribute, value in vars(layer).items()
+        if not isinstance(value, keras.Variable) and keras.ops.is_tensor(value)
+    }
 
 
 def use_float32(model: keras.Layer) -> None:
+    """Have the model and every layer in it compute in float32."""
     for layer in _compat.all_layers(model):
         _set_policy(layer, "float32")
         _widen_inputs(layer)
@@ -79,12 +109,14 @@ def use_float32(model: keras.Layer) -> None:
 
 @contextlib.contextmanager
 def in_float32(model: keras.Layer) -> Iterator[None]:
+    """A block in which nothing in the model computes in half precision."""
     with precision_kept(model), _compat.casts_to_float32():
         use_float32(model)
         yield
 
 
 def uses_float16(model: keras.Layer) -> bool:
+    """Whether any layer computes in float16."""
     return any(layer.compute_dtype == "float16" for layer in _compat.all_layers(model))
 
 

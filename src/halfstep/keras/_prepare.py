@@ -13,6 +13,8 @@ Model = TypeVar("Model")
 
 
 class _Keep:
+    """The default of a setting that stays as it was. `None` is a value of `sam`."""
+
     def __repr__(self) -> str:
         return "<as before>"
 
@@ -45,10 +47,7 @@ def prepare(
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
-    given = {
-        name: x
-        for name, x in {"sam": sam, "retries": retries, "heal": heal}.items()
-        if x is not _KEEP
-    }
+    options = {"sam": sam, "retries": retries, "heal": heal}
+    given = {name: value for name, value in options.items() if value is not _KEEP}
     _hooks.protect(model, wrapped, rule, **given)
     return model

@@ -1,7 +1,7 @@
 """Saving the dtypes inside a layer whose config says nothing of them."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -9,9 +9,16 @@ from halfstep.core import formats
 from halfstep.keras import _compat, _layers, _policies
 
 # Keras marks objects that it has met before by their `id`, which short-lived views share by chance.
-_SHARED = "shared_object_id"
+_SHARED_ID = "shared_object_id"
 
 _register = keras.saving.register_keras_serializable("halfstep", "Repaired")
+
+
+class _Repair(NamedTuple):
+    """What it takes to repair a new instance of a layer."""
+
+    build_config: formats.Stored | None
+    precision: list[Any]  # As `_policies.get_precision` gives it.
 
 
 @_register
@@ -22,12 +29,13 @@ class Repaired:
     """
 
     def get_config(self: keras.Layer) -> dict[str, Any]:
-        plain = _compat.view_as(self, type(self).__bases__[0])
-        if not _compat.is_called_to_serialize():
+        """The original config. For Keras's serializer, it is wrapped together with the dtypes."""
+        plain = _compat.view_as(self, _original_class(type(self)))
+        if not _compat.is_being_serialized(self):
             return plain.get_config()
         config = keras.saving.serialize_keras_object(plain)
         config.pop("compile_config", None)  # The outer config has it.
-        config.pop(_SHARED, None)
+        config.pop(_SHARED_ID, None)
         precision = [list(entry) for entry in _policies.get_precision(self)]
         content = {"name": self.name, "layer": config, "precision": precision}
         return formats.KERAS_REPAIRED_LAYER.write(content)
@@ -36,46 +44,49 @@ class Repaired:
     def from_config(
         cls, config: formats.Stored, custom_objects: dict[str, object] | None = None
     ) -> keras.Layer:
-        if not {"layer", "precision"} <= config.keys():
+        """A repaired layer, from either kind of config that `get_config` gives."""
+        if "layer" not in config or "precision" not in config:
             return _from_plain_config(cls, config)
         config = formats.KERAS_REPAIRED_LAYER.read(config)
-        own = {key: value for key, value in config["layer"].items() if key != _SHARED}
+        own = {key: value for key, value in config["layer"].items() if key != _SHARED_ID}
         layer = keras.saving.deserialize_keras_object(own, custom_objects)
-        return _restored(layer, config["layer"].get("build_config"), config["precision"])
+        return _restored(layer, _Repair(config["layer"].get("build_config"), config["precision"]))
 
 
-def _from_plain_config(repaired: Any, config: formats.Stored) -> keras.Layer:
+def _original_class(repaired_class: type) -> Any:
+    [original] = repaired_class.__bases__
+    return original
+
+
+def _from_plain_config(repaired_class: Any, config: formats.Stored) -> keras.Layer:
     """As `clone_model` asks. The class remembers the repair of the layer that it was made for."""
-    layer, (build_config, precision) = (
-        repaired.__bases__[0].from_config(config),
-        repaired.halfstep_repair,
-    )
-    _create_sublayers(layer, build_config, len(precision))
-    if len(_layers.structure(layer)) == len(precision):
-        return _restored(layer, build_config, precision)
+    layer = _original_class(repaired_class).from_config(config)
+    repair = repaired_class.halfstep_repair
+    _create_sublayers(layer, repair)
+    if len(_layers.structure(layer)) == len(repair.precision):
+        return _restored(layer, repair)
     warnings.warn(f"{layer.name!r} has other layers now, so it is not repaired.", stacklevel=3)
     return layer
 
 
-def _restored(
-    layer: keras.Layer, build_config: formats.Stored | None, precision: Any
-) -> keras.Layer:
-    _create_sublayers(layer, build_config, len(precision))
-    _policies.set_precision(layer, precision)
+def _restored(layer: keras.Layer, repair: _Repair) -> keras.Layer:
+    """Apply the repair to a new layer, and return that."""
+    _create_sublayers(layer, repair)
+    _policies.set_precision(layer, repair.precision)
     if _policies.uses_float16(layer):
         _policies.scale_loss_as_compile_would(layer)
     remember_precision(layer)
     return layer
 
 
-def _create_sublayers(layer: keras.Layer, build_config: formats.Stored | None, count: int) -> None:
+def _create_sublayers(layer: keras.Layer, repair: _Repair) -> None:
     """Keras may put off building, and some layers make their sublayers only when first called."""
-    if not build_config:
+    if not repair.build_config:
         return
-    config = keras.saving.deserialize_keras_object(build_config)
+    config = keras.saving.deserialize_keras_object(repair.build_config)
     if not layer.built:
         layer.build_from_config(config)
-    if len(_layers.structure(layer)) < count:
+    if len(_layers.structure(layer)) < len(repair.precision):
         shapes = list(config.get("shapes_dict", config).values())
         inputs = keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor(shape, layer.input_dtype), shapes
@@ -84,11 +95,17 @@ def _create_sublayers(layer: keras.Layer, build_config: formats.Stored | None, c
 
 
 def remember_precision(layer: keras.Layer) -> None:
-    original = type(layer)
-    if original.get_config is not Repaired.get_config:
-        members = {name: vars(Repaired)[name] for name in ("get_config", "from_config")}
-        subclass = type(
-            original.__name__, (original,), members | {"__module__": original.__module__}
-        )
-        _compat.set_class(layer, _register(subclass))
-    type(layer).halfstep_repair = layer.get_build_config(), _policies.get_precision(layer)
+    """Have the dtypes that are in the layer now survive saving, copying and cloning."""
+    if type(layer).get_config is not Repaired.get_config:
+        _compat.set_class(layer, _repaired_subclass(type(layer)))
+    type(layer).halfstep_repair = _Repair(layer.get_build_config(), _policies.get_precision(layer))
+
+
+def _repaired_subclass(original: type) -> type:
+    """A new class for one layer. It has the name of the original, and saves as `Repaired` does."""
+    members = {
+        "get_config": vars(Repaired)["get_config"],
+        "from_config": vars(Repaired)["from_config"],
+        "__module__": original.__module__,
+    }
+    return _register(type(original.__name__, (original,), members))

@@ -20,7 +20,7 @@ def seeds_of(model: keras.Model) -> list[Variable]:
 
 
 class Variables(NamedTuple):
-    """The stock wrapper's two variables, and two vectors for the rest of the state."""
+    """The stock wrapper's two variables, and two vectors for the rest. Or their values."""
 
     calm: Variable
     scale: Variable
@@ -29,6 +29,7 @@ class Variables(NamedTuple):
 
 
 def create(add_variable: Callable[..., Variable]) -> Variables:
+    """Make the variables with an optimizer's `add_variable`."""
     return Variables(
         add_variable((), dtype="int", name="step_counter"),
         add_variable((), dtype="float32", name="dynamic_scale"),
@@ -38,18 +39,22 @@ def create(add_variable: Callable[..., Variable]) -> Variables:
 
 
 def assign(variables: Variables, state: State) -> None:
+    """Write the state into the variables."""
     variables.calm.assign(ops.cast(state.calm, variables.calm.dtype))
     variables.scale.assign(state.scale)
     for variable, names in ((variables.floats, _FLOATS), (variables.ints, _INTS)):
-        variable.assign(scalars.vector([getattr(state, name) for name in names], variable.dtype))
+        entries = [getattr(state, name) for name in names]
+        variable.assign(scalars.vector(entries, variable.dtype))
 
 
 def unpack(values: Sequence[Tensor]) -> State:
     """The state that the four variables' values stand for."""
     calm, scale, floats, ints = values
-    rest = dict(zip((*_FLOATS, *_INTS), (*floats, *ints), strict=True))
-    return State(scale=scale, calm=calm, **rest)
+    float_fields = dict(zip(_FLOATS, floats, strict=True))
+    int_fields = dict(zip(_INTS, ints, strict=True))
+    return State(scale=scale, calm=calm, **float_fields, **int_fields)
 
 
 def to_host(values: Sequence[Tensor]) -> State:
+    """As `unpack`, in Python numbers. Waits on the device."""
     return unpack([ops.convert_to_numpy(value).tolist() for value in values])

@@ -10,6 +10,8 @@ from keras import Variable
 from halfstep.core.state import Tensor
 from halfstep.keras._backends.base import Pairs
 
+UNSCALED = "applies gradients without calling `self.optimizer.scale_loss(loss)`"
+
 
 @dataclasses.dataclass(eq=False)
 class StepCall:
@@ -29,7 +31,7 @@ class StepCall:
             self.applied = True
             return
         if not self.scaled:
-            raise refusal("applies gradients without calling `self.optimizer.scale_loss(loss)`")
+            raise refusal(UNSCALED)
         if self.applied:
             raise refusal("applies gradients more than once")
         self.applied = True

@@ -43,15 +43,19 @@ class Scalars:
         raise NotImplementedError
 
     def are_unchanged(self, tensors: list[Tensor], mark: Any) -> bool:
+        """Whether nothing was assigned to the tensors since `mark` was made of them."""
         raise NotImplementedError
 
     def vector(self, scalars: Sequence[Scalar], dtype: str) -> Tensor:
+        """One tensor of the scalars, to assign to a variable."""
         return ops.stack([ops.cast(x, dtype) for x in scalars])
 
     def as_log(self, scalar: Scalar) -> Scalar:
+        """The scalar in the form that Keras expects in logs."""
         return ops.cast(scalar, "float32")
 
     def advance(self, rule: Rule, state: State, observation: Observation) -> State:
+        """The state after a step."""
         return machine.advance(self.xp, rule, state, observation)
 
 
@@ -77,6 +81,10 @@ class Control:
         """Whether JAX is transforming the tensor."""
         return False
 
+    def is_symbolic(self, tensor: Tensor) -> bool:
+        """Whether it belongs to a trace or a graph, and so has no value outside that."""
+        return False
+
     def reaches(self, tensor: Tensor, beside: Tensor) -> bool:
         """Whether a tensor that was made earlier can be used here, together with `beside`."""
         return True
@@ -94,6 +102,7 @@ class Gradients(abc.ABC):
         return ops.convert_to_tensor(gradient)
 
     def dense(self, gradient: Tensor) -> Tensor:
+        """The gradient as an ordinary tensor, even if it is sparse."""
         return ops.convert_to_tensor(self.canonical(gradient), sparse=False)
 
     def unrecorded(self) -> contextlib.AbstractContextManager[object]:
@@ -124,21 +133,28 @@ class Gradients(abc.ABC):
 class ModelState:
     """Saving and restoring variables and random state."""
 
+    needed_of_a_model: tuple[str, ...] = ()
+    """The private attributes that `keep_through_errors` relies on."""
+
     def copy(self, variables: Sequence[Variable]) -> list[Tensor]:
         """Values that later assignments leave alone."""
         return [v.value for v in variables]
 
     def restore(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        """Assign values that `copy` gave."""
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
     def keep_finite_if(self, keep: Scalar, variables: list[Variable], old: list[Tensor]) -> None:
         """Put back the old values, except where `keep` holds and the new are not NaN or +inf."""
         for variable, before in zip(variables, old, strict=True):
-            if (after := variable.value) is not before:
-                floats = keras.backend.is_float_dtype(variable.dtype)
-                kept = ops.logical_and(keep, after < math.inf) if floats else keep
-                variable.assign(ops.where(kept, after, before))
+            after = variable.value
+            if after is before:
+                continue
+            keeps_entry = keep
+            if keras.backend.is_float_dtype(variable.dtype):
+                keeps_entry = ops.logical_and(keep, after < math.inf)
+            variable.assign(ops.where(keeps_entry, after, before))
 
     def keep_through_errors(self, model: keras.Model) -> None:
         """See to it that no exception or signal leaves the model's variables without values."""
@@ -173,6 +189,7 @@ class Replicas:
         return contextlib.nullcontext()
 
     def threads(self, model: keras.Model) -> int:
+        """How many replicas run the step at once in this process."""
         return 1
 
 
@@ -200,12 +217,15 @@ class FitAdapter:
     """How a guard runs inside one model's `fit`."""
 
     is_stateless = False
+    """Whether `train_step` takes and returns the variables' values, as it does on JAX."""
 
     def __init__(self, model: keras.Model, state: ModelState) -> None:
-        self.model, self.state = model, state
+        self.model = model
+        self.state = state
         self.extra: list[Variable] = []  # Of other optimizers, which Keras does not thread on JAX.
 
     def loop(self, attempt: Attempt) -> Logs:
+        """Make attempts until one asks for no more, and return its logs."""
         return repeat_eagerly(attempt)
 
     @contextlib.contextmanager
@@ -219,7 +239,11 @@ class FitAdapter:
 
     def wrap_train_step(self, train_step: Callable[..., Logs], guard: Guard) -> Function:
         """A `train_step` that lets `guard` run the original."""
-        return lambda data: guard(lambda: train_step(data))
+
+        def guarded(data: Batch) -> Logs:
+            return guard(lambda: train_step(data))
+
+        return guarded
 
     def begin_call(self, *arguments: Any) -> "TrainCall":
         """One call of `train_function`, which was given those arguments."""
@@ -230,16 +254,20 @@ class TrainCall:
     """One call of `train_function`. It holds the batch if there is just one, to run it again."""
 
     def __init__(self, fit: FitAdapter, data: Any) -> None:
-        self.fit, self.data = fit, data
+        self.fit = fit
+        self.data = data
         self.batch = self.take() if fit.model.steps_per_execution == 1 else None
 
     def take(self) -> Batch:
+        """The one batch in `data`, or `None` if it cannot be taken out."""
         return next(iter(self.data))
 
     def argument(self) -> object:
+        """The data to pass to a function that Keras made."""
         return self.data if self.batch is None else iter([self.batch])
 
     def run(self, function: Callable[..., Any]) -> Logs:
+        """Call a `train_function` that Keras made, and return its logs. It may be called again."""
         return function(self.argument())
 
     def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
@@ -250,6 +278,7 @@ class TrainCall:
         """Bring the variables up to date. Whatever is then assigned to them counts."""
 
     def result(self, logs: Logs) -> object:
+        """What `train_function` has to return to Keras."""
         return logs
 
     def abandon(self) -> None:

@@ -7,14 +7,14 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import keras
-from keras import Variable
+from keras import Variable, ops
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
 from halfstep._patching import Patch
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
-from halfstep.keras._backends import base
+from halfstep.keras._backends import base, jax_state
 from halfstep.keras._backends.base import Function, Guard, Pairs
 from halfstep.step.engine import Attempt, Logs
 
@@ -22,7 +22,18 @@ T = TypeVar("T")
 
 Replicas = base.Replicas
 
-_ATTENTION = Patch(jax.nn, "dot_product_attention")  # See `_compat.widened_attention`.
+_ATTENTION = Patch(jax.nn, "dot_product_attention")
+
+
+def _attention_in_float32(
+    attention: Function, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+) -> Tensor:
+    """A detour for JAX's fused attention, which XLA cannot differentiate in float16 on CPU.
+
+    Keras calls it with no way to opt out. It takes its scores in float32 anyway.
+    """
+    wide = [ops.cast(x, "float32") if x.dtype == "float16" else x for x in (query, key, value)]
+    return ops.cast(attention(*wide, *args, **kwargs), query.dtype)
 
 
 def _flat(groups: Sequence[Sequence[T]]) -> list[T]:
@@ -43,9 +54,17 @@ class Scalars(base.Scalars):
 
 
 class Control(base.Control):
-    reaches = staticmethod(_compat.are_of_one_trace)  # type: ignore[assignment]
-    is_frozen = staticmethod(arrays.is_frozen)
-    is_traced = staticmethod(arrays.is_traced)  # type: ignore[assignment]
+    def is_frozen(self, scale: Tensor) -> bool:
+        return arrays.is_frozen(scale)
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        return arrays.is_traced(tensor)
+
+    def is_symbolic(self, tensor: Tensor) -> bool:
+        return arrays.is_traced(tensor)
+
+    def reaches(self, tensor: Tensor, beside: Tensor) -> bool:
+        return _compat.are_of_one_trace(tensor, beside)
 
     def may_hold(self, condition: Scalar) -> bool:
         return True
@@ -58,8 +77,12 @@ class Control(base.Control):
                 update()
                 return _values(touched)
 
+        def unchanged(values: list[jax.Array]) -> list[jax.Array]:
+            return values
+
         if arrays.is_traced(condition):
-            ModelState().restore(touched, jax.lax.cond(condition, updated, list, _values(touched)))
+            values = jax.lax.cond(condition, updated, unchanged, _values(touched))
+            ModelState().restore(touched, values)
         else:
             super().run_if(condition, update, touched)
 
@@ -68,7 +91,8 @@ class Gradients(base.Gradients):
     unscale = staticmethod(arrays.unscale)
 
     def norm(self, pairs: Pairs) -> Scalar:
-        gradients, shardings = [g for g, _ in pairs], [_compat.sharding(v) for _, v in pairs]
+        gradients = [gradient for gradient, _ in pairs]
+        shardings = [_compat.sharding(variable) for _, variable in pairs]
         if not any(shardings):
             return arrays.observe(gradients).norm  # Which also agrees inside a `shard_map`.
         return jnp.sqrt(arrays.sum_over_shards(arrays.squares, gradients, shardings))
@@ -79,7 +103,8 @@ class Gradients(base.Gradients):
 
 
 class ModelState(base.ModelState):
-    keep_through_errors = staticmethod(_compat.keep_jax_state)
+    needed_of_a_model = _compat.NEEDED_OF_A_MODEL_ON_JAX
+    keep_through_errors = staticmethod(jax_state.keep_through_errors)
 
 
 class Autodiff(base.Autodiff):
@@ -94,7 +119,7 @@ class Autodiff(base.Autodiff):
                 return loss()
 
         on_cpu = jax.default_backend() == "cpu"
-        with _ATTENTION.through(_compat.widened_attention) if on_cpu else contextlib.nullcontext():
+        with _ATTENTION.through(_attention_in_float32) if on_cpu else contextlib.nullcontext():
             return jax.grad(pure)(_values(variables))
 
     tap = staticmethod(arrays.tap)
@@ -106,16 +131,21 @@ class FitAdapter(base.FitAdapter):
     def groups(self) -> tuple[list[Variable], ...]:
         """The variables, laid out like the state of Keras's `train_step`."""
         model = self.model
-        weights = model.trainable_variables, model.non_trainable_variables
-        return *weights, model.optimizer.variables, model.metrics_variables
+        return (
+            model.trainable_variables,
+            model.non_trainable_variables,
+            model.optimizer.variables,
+            model.metrics_variables,
+        )
 
     def loop(self, attempt: Attempt) -> Logs:
+        variables = _flat(self.groups())
+
         def pure(values: list[jax.Array], count: Scalar) -> tuple[list[jax.Array], Scalar, Logs]:
             with _scope(variables, values):
                 again, logs = attempt(count)
                 return _values(variables), again, logs
 
-        variables = _flat(self.groups())
         if not any(map(arrays.is_traced, _values(variables))):
             return super().loop(attempt)
         values, logs = arrays.repeat(pure, _values(variables))
@@ -137,9 +167,11 @@ class FitAdapter(base.FitAdapter):
                 self.state.restore(_flat(groups), _flat(new_state))
                 return logs
 
-            threaded = (*groups, self.extra)[: len(state)]
+            has_extra_group = len(state) > len(groups)
+            threaded = (*groups, self.extra) if has_extra_group else groups
             with _scope(_flat(threaded), _flat(state)):
-                return guard(run), tuple(map(_values, threaded))
+                logs = guard(run)
+                return logs, tuple(map(_values, threaded))
 
         return guarded
 
@@ -157,13 +189,19 @@ class _TrainCall(base.TrainCall):
         self._state = state
 
     def _current(self) -> PyTree:
+        """The state in flight or, after `refresh`, that in the variables."""
         return self._state or tuple(map(_values, self.fit.groups()))
 
     def run(self, function: Callable[..., PyTree]) -> Logs:
+        state = tuple(self._current())
         extra = self.fit.extra
-        logs, state = function((*self._current(), *[_values(extra)] * bool(extra)), self.argument())
-        self._state = state[:4]
-        self.fit.state.restore(extra, _flat(state[4:]))
+        if not extra:
+            logs, self._state = function(state, self.argument())
+            return logs
+        logs, new_state = function((*state, _values(extra)), self.argument())
+        *keras_groups, extra_values = new_state
+        self._state = tuple(keras_groups)
+        self.fit.state.restore(extra, extra_values)
         return logs
 
     def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
@@ -187,4 +225,4 @@ class _TrainCall(base.TrainCall):
         return logs, self._current()
 
     def abandon(self) -> None:
-        _compat.note_jax_state(self.fit.model, self._current())
+        _compat.update_jax_state(self.fit.model, self._current())

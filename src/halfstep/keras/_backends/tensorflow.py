@@ -24,6 +24,7 @@ def _widen(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _squares(tensors: Iterable[Tensor]) -> tf.Tensor:
+    """The sum of squares of all the tensors, in float32. `l2_loss` gives half of it."""
     values = (t.values if isinstance(t, tf.IndexedSlices) else t for t in tensors)
     halves = [tf.cast(tf.nn.l2_loss(_widen(v)), tf.float32) for v in values]
     return 2 * tf.add_n(halves or [0.0])
@@ -34,17 +35,25 @@ def _with_repeats_added_up(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
 
     No shape depends on the data, as that of `tf.unique` does. Under XLA that is a loop over tokens.
     """
-    values, indices, shape = gradient.values, gradient.indices, gradient.dense_shape
-    if shape is None:
+    # An `IndexedSlices` holds whatever it was given, which may be tuples or lists.
+    values = tf.convert_to_tensor(gradient.values)
+    indices = tf.convert_to_tensor(gradient.indices)
+    if gradient.dense_shape is None:
         rows, places = tf.unique(indices)
-        return tf.IndexedSlices(tf.math.unsorted_segment_sum(values, places, tf.size(rows)), rows)
-    known = tf.get_static_value(shape)
-    if known is not None and (indices.shape[0] or 0) >= known[0]:  # Fewer rows than lookups.
-        every = tf.range(known[0], dtype=tf.int64)
-        return tf.IndexedSlices(tf.convert_to_tensor(gradient), every, shape)
-    count = tf.size(indices, tf.int64)
-    firsts = tf.math.unsorted_segment_min(tf.range(count), indices, shape[0])
-    summed = tf.math.unsorted_segment_sum(values, tf.gather(firsts, indices), count)
+        summed = tf.math.unsorted_segment_sum(values, places, tf.size(rows))
+        return tf.IndexedSlices(summed, rows)
+
+    shape = tf.convert_to_tensor(gradient.dense_shape)
+    known_shape = tf.get_static_value(shape)
+    known_lookups = indices.shape[0] or 0
+    if known_shape is not None and known_lookups >= known_shape[0]:  # The whole table is smaller.
+        dense = tf.convert_to_tensor(tf.IndexedSlices(values, indices, shape))
+        every_row = tf.range(known_shape[0], dtype=tf.int64)
+        return tf.IndexedSlices(dense, every_row, shape)
+
+    lookups = tf.size(indices, tf.int64)
+    first_lookup_of_row = tf.math.unsorted_segment_min(tf.range(lookups), indices, shape[0])
+    summed = tf.math.unsorted_segment_sum(values, tf.gather(first_lookup_of_row, indices), lookups)
     return tf.IndexedSlices(summed, indices, shape)
 
 
@@ -53,18 +62,25 @@ def _replicated() -> bool:
 
 
 def _first(value: T) -> T:
+    """The first replica's part of a value that `merge_call` has gathered."""
     return tf.distribute.get_strategy().experimental_local_results(value)[0]
 
 
 class _Namespace:
-    """With no int32, which TensorFlow keeps on the host, so that a GPU would wait for each."""
+    """The rule's operations. They make no int32: that lives on the host, and a GPU would wait."""
 
     logical_not = staticmethod(tf.logical_not)
 
     @staticmethod
     def where(condition: Scalar, x: Scalar, y: Scalar) -> Scalar:
-        ints = type(x) is type(y) is int
-        dtype = next((v.dtype for v in (x, y) if tf.is_tensor(v)), tf.int64 if ints else tf.float32)
+        if tf.is_tensor(x):
+            dtype = x.dtype
+        elif tf.is_tensor(y):
+            dtype = y.dtype
+        elif type(x) is int and type(y) is int:
+            dtype = tf.int64
+        else:
+            dtype = tf.float32
         return tf.where(condition, tf.convert_to_tensor(x, dtype), tf.convert_to_tensor(y, dtype))
 
 
@@ -95,6 +111,10 @@ class Control(base.Control):
             tf.cond(_first(condition), run, lambda: None)
 
         tf.distribute.get_replica_context().merge_call(merged, args=(condition, update))
+
+    def is_symbolic(self, tensor: Tensor) -> bool:
+        parts = tf.nest.flatten(tensor, expand_composites=True)  # It may be sparse or ragged.
+        return any(tf.is_symbolic_tensor(part) for part in parts)
 
     def reaches(self, tensor: Tensor, beside: Tensor) -> bool:
         return not tf.is_symbolic_tensor(tensor) or tensor.graph is tf.compat.v1.get_default_graph()
@@ -146,9 +166,11 @@ class ModelState(base.ModelState):
 
 class Replicas(base.Replicas):
     def once(self, function: Callable[..., None], *args: object) -> None:
+        def merged(strategy: tf.distribute.Strategy, *gathered_args: object) -> None:
+            function(*_first(gathered_args))
+
         if _replicated() and not tf.distribute.in_cross_replica_context():
-            context = tf.distribute.get_replica_context()
-            context.merge_call(lambda _, *shared: function(*_first(shared)), args=args)
+            tf.distribute.get_replica_context().merge_call(merged, args=args)
         else:
             function(*args)
 
@@ -202,7 +224,11 @@ class Autodiff(base.Autodiff):
             on_gradient(tf.convert_to_tensor(gradient))
             return gradient
 
-        return tf.custom_gradient(lambda x: (tf.identity(x), backward))(tensor)
+        @tf.custom_gradient
+        def identity(x: Tensor) -> tuple[Tensor, Function]:
+            return tf.identity(x), backward
+
+        return identity(tensor)
 
 
 class _Backup:
@@ -214,18 +240,26 @@ class _Backup:
             self.values = [tf.Variable(v.value, trainable=False) for v in variables]
             self.in_use = tf.Variable(False)
 
+    def is_for(self, variables: list[Variable]) -> bool:
+        """Whether it was made for exactly these variables."""
+        return [id(v) for v in self.variables] == [id(v) for v in variables]
+
 
 class FitAdapter(base.FitAdapter):
     _backup: _Backup | None = None
 
     def loop(self, attempt: Attempt) -> Logs:
-        # The first attempt is made outside the loop, where Keras may still create variables.
-        def body(count: Scalar, *_: object) -> tuple[Scalar, Scalar, Logs]:
-            return count + 1, *attempt(count)
+        def goes_on(count: Scalar, again: Scalar, logs: Logs) -> Scalar:
+            return again
 
-        return tf.while_loop(
-            lambda _, again, logs: again, body, (tf.constant(1, tf.int64), *attempt(0))
-        )[2]
+        def body(count: Scalar, again: Scalar, logs: Logs) -> tuple[Scalar, Scalar, Logs]:
+            again, logs = attempt(count)
+            return count + 1, again, logs
+
+        # The first attempt is made outside the loop, where Keras may still create variables.
+        again, logs = attempt(0)
+        _, _, logs = tf.while_loop(goes_on, body, (tf.constant(1, tf.int64), again, logs))
+        return logs
 
     @contextlib.contextmanager
     def borrowed(self, variables: list[Variable]) -> Iterator[None]:
@@ -233,9 +267,9 @@ class FitAdapter(base.FitAdapter):
             with super().borrowed(variables):
                 yield
             return
+        if self._backup is None or not self._backup.is_for(variables):
+            self._backup = _Backup(variables)
         backup = self._backup
-        if backup is None or list(map(id, backup.variables)) != list(map(id, variables)):
-            backup = self._backup = _Backup(variables)
         copies = [b.assign(v.value) for b, v in zip(backup.values, variables, strict=True)]
         with tf.control_dependencies(copies):
             taken = backup.in_use.assign(True)
@@ -246,7 +280,8 @@ class FitAdapter(base.FitAdapter):
             backup.in_use.assign(False)
 
     def wrap_train_step(self, train_step: Callable[..., Logs], guard: Guard) -> Function:
-        model, guarded = self.model, super().wrap_train_step(train_step, guard)
+        model = self.model
+        guarded = super().wrap_train_step(train_step, guard)
 
         def build_first(data: object) -> object:
             # Here Keras builds during the first step, too late to note the state before it. A
@@ -263,9 +298,16 @@ class FitAdapter(base.FitAdapter):
         return _TrainCall(self, *arguments)
 
     def give_back_weights(self) -> None:
-        if (backup := self._backup) and backup.in_use:
+        """Restore the borrowed weights, if a graph failed while it had them."""
+        backup = self._backup
+        if backup is not None and backup.in_use:
             self.state.restore(backup.variables, backup.values)
             backup.in_use.assign(False)
+
+
+def _none_if_absent(part: object) -> object:
+    """A dataset cannot hold `None`, so Keras puts an empty `Optional` in its place."""
+    return None if isinstance(part, tf.experimental.Optional) else part
 
 
 class _TrainCall(base.TrainCall):
@@ -274,8 +316,7 @@ class _TrainCall(base.TrainCall):
     def take(self) -> Batch:
         if isinstance(self.data, tf.distribute.DistributedIterator):
             return None
-        batch, absent = super().take(), tf.experimental.Optional
-        return keras.tree.map_structure(lambda x: None if isinstance(x, absent) else x, batch)
+        return keras.tree.map_structure(_none_if_absent, super().take())
 
     def abandon(self) -> None:
         self.fit.give_back_weights()

@@ -21,15 +21,21 @@ def _tensors(variables: Sequence[Variable | Tensor]) -> list[Tensor]:
     return [v.value if isinstance(v, Variable) else v for v in variables]
 
 
-def _touched(
+def _changed(
     variables: Sequence[Variable], copies: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    pairs = zip(_tensors(variables), copies, strict=True)
-    touched = [pair for pair in pairs if not arrays.is_untouched(*pair)]
-    return [tensor for tensor, _ in touched], [copy for _, copy in touched]
+    """The tensors that may have been written to since they were copied, and their copies."""
+    changed_tensors = []
+    their_copies = []
+    for tensor, copy in zip(_tensors(variables), copies, strict=True):
+        if not arrays.is_untouched(tensor, copy):
+            changed_tensors.append(tensor)
+            their_copies.append(copy)
+    return changed_tensors, their_copies
 
 
 def _device() -> torch.device:
+    """The device on which Keras makes its tensors."""
     return keras.ops.zeros(()).device
 
 
@@ -43,8 +49,10 @@ class Scalars(base.Scalars):
         return [(tensor, arrays.version(tensor)) for tensor in tensors]
 
     def are_unchanged(self, tensors: list[Tensor], mark: Any) -> bool:
-        pairs = zip(tensors, mark, strict=True)
-        return all(now is then and arrays.version(now) == version for now, (then, version) in pairs)
+        for tensor, (marked_tensor, marked_version) in zip(tensors, mark, strict=True):
+            if tensor is not marked_tensor or arrays.version(tensor) != marked_version:
+                return False
+        return True
 
     def vector(self, scalars: Sequence[Scalar], dtype: str) -> Tensor:
         return torch.tensor(scalars, dtype=getattr(torch, dtype))
@@ -60,7 +68,9 @@ class Control(base.Control):
 
 class Gradients(base.Gradients):
     def canonical(self, gradient: Tensor) -> Tensor:
-        return gradient if type(gradient) is Tensor else arrays.summed(super().canonical(gradient))
+        if type(gradient) is Tensor:  # A subclass may be spread over several ranks.
+            return gradient
+        return arrays.summed(super().canonical(gradient))
 
     def dense(self, gradient: Tensor) -> Tensor:
         return gradient.to_dense() if gradient.is_sparse else self.canonical(gradient)
@@ -89,8 +99,9 @@ class Gradients(base.Gradients):
         return gradients
 
     def release(self, pairs: Pairs) -> None:
-        while pairs:
-            pairs.pop()[1].value.grad = None
+        for _, variable in pairs:
+            variable.value.grad = None
+        pairs.clear()
 
 
 class ModelState(base.ModelState):
@@ -98,19 +109,23 @@ class ModelState(base.ModelState):
         return [arrays.cheapest_copy(tensor) for tensor in _tensors(variables)]
 
     def restore(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-        arrays.restore_(*_touched(variables, values))
+        tensors, copies = _changed(variables, values)
+        arrays.restore_(tensors, copies)
 
     def keep_finite_if(self, keep: Scalar, variables: list[Variable], old: list[Tensor]) -> None:
         if not keep:
             self.restore(variables, old)
             return
-        floats = [
-            (a, b) for a, b in zip(*_touched(variables, old), strict=True) if a.is_floating_point()
-        ]
-        new = [arrays.local(a.detach()) for a, _ in floats]
-        if new and not arrays.squares(new, new[0].device).isfinite():
-            for after, (_, before) in zip(new, floats, strict=True):
-                after.copy_(after.where(after < torch.inf, before))
+        floats = []
+        copies = []
+        for tensor, copy in zip(*_changed(variables, old), strict=True):
+            if tensor.is_floating_point():
+                floats.append(arrays.local(tensor.detach()))
+                copies.append(copy)
+        if not floats or arrays.squares(floats, floats[0].device).isfinite():
+            return
+        for after, before in zip(floats, copies, strict=True):
+            after.copy_(after.where(after < torch.inf, before))
 
     def buffers(self, model: keras.Model) -> list[Tensor]:
         layers = _compat.all_layers(model)
@@ -134,7 +149,8 @@ class Replicas(base.Replicas):
     def all_hold(self, flag: Scalar, needed: Scalar) -> Scalar:
         if not needed or arrays.world_size() == 1:
             return flag
-        return arrays.sum_over_ranks(keras.ops.convert_to_tensor(float(not flag))).item() == 0
+        failed_here = keras.ops.convert_to_tensor(0.0 if flag else 1.0)
+        return arrays.sum_over_ranks(failed_here).item() == 0
 
 
 class Autodiff(base.Autodiff):
@@ -150,10 +166,14 @@ class Autodiff(base.Autodiff):
         return list(torch.autograd.grad(value, tensors, allow_unused=True))
 
     def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
+        def hook(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                on_gradient(gradient)
+
         on_value(tensor)
         if tensor.requires_grad:
             tensor = tensor.view_as(tensor)
-            tensor.register_hook(lambda g: None if g is None else on_gradient(g))
+            tensor.register_hook(hook)
         return tensor
 
 
@@ -168,6 +188,8 @@ class FitAdapter(base.FitAdapter):
 
 
 class _TrainCall(base.TrainCall):
+    """Here the data is a list of batches, which can be read again."""
+
     def take(self) -> Batch:
         return self.data[0]
 
