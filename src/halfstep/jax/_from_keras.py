@@ -304,7 +304,7 @@ class KerasTrainer(Runner):
         pairs = _pairs((adapter.trainable, adapter.state), (carry.params, carry.state))
         if wrapper:
             pairs += _pairs(wrapper.inner_optimizer.variables, carry.opt_state.inner_state)
-            scaler = self._host_scaler()
+            scaler = self._run.read_scaler()
             wrapper.scaler.adopt(scaler, self._rule)
             if hasattr(stock := self._keras_model.optimizer, "dynamic_scale"):
                 stock.dynamic_scale.assign(scaler.scale)
