@@ -1,227 +1,230 @@
 """The diagnosis of a model made of layers: screen it, compare its passes, search, and report."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 
 from halfstep._errors import is_out_of_memory
-from halfstep.diagnosis import backward, blame, screening
+from halfstep.diagnosis import backward, blame, reporting, screening
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.batches import Batches
-from halfstep.diagnosis.cures import Cures
-from halfstep.diagnosis.findings import RISKS, Findings
-from halfstep.diagnosis.forward import Forward
+from halfstep.diagnosis.comparison import TraceComparison
+from halfstep.diagnosis.finding_log import FindingLog
+from halfstep.diagnosis.plan_result import CLOSE, DOUBTFUL, PlanResult
 from halfstep.diagnosis.report import Report
-from halfstep.diagnosis.result import LayerRange
-from halfstep.diagnosis.runs import Case, Progress, Runs
-from halfstep.diagnosis.search import Search, Trial
-from halfstep.diagnosis.trace import LOSS, Batch, Event, Probe, Trace
+from halfstep.diagnosis.runs import Progress, ReferenceRun, Runs
+from halfstep.diagnosis.search import Search
+from halfstep.diagnosis.trace import LOSS, Batch, Probe, Trace
 
 _KEPT = 8  # A plan is verified on so many batches, and on as many more of those that failed.
 
+_NO_REFERENCE = (
+    "It computes in half precision whatever it is given, so the reference is not float32."
+)
+
 
 class Analysis:
-    """One diagnosis. Unless `thorough`, it asks only what is wrong with these training steps."""
+    """One diagnosis.
+
+    Args:
+        probe: Runs the model.
+        progress: Is told of each pass as it goes.
+        thorough: If false, it asks only what is wrong with these training steps, and tries neither
+            evaluation mode nor layers on zeros.
+    """
 
     def __init__(
         self, probe: Probe, progress: Progress | None = None, thorough: bool = True
     ) -> None:
+        self._probe = probe
         self._thorough = thorough
-        self._probe, self._runs = probe, Runs(probe, progress or (lambda *_: None))
-        self._findings, self._notes = Findings(probe), list(probe.notes)
-        self._modes = [probe.has_loss]  # Whether training.
-        if probe.has_loss and thorough and probe.has_modes:
-            self._modes.append(False)
-        self._cases: list[Case] = []
-        self._first: list[Forward] = []  # Each case in float16, with the model as it is.
-        self._batches = 0
+        self._runs = Runs(probe, progress)
+        self._findings = FindingLog(probe)
+        self._notes = list(probe.notes)
+        self._also_evaluates = thorough and probe.has_loss and probe.has_modes
+        self._batches_tried = 0
+        self._references: list[ReferenceRun] = []  # Those that are kept, to verify plans on.
+        self._unrepaired = PlanResult(frozenset(), [])  # How those went in float16.
 
     def report(self, readings: list[Batches]) -> Report:
-        with contextlib.ExitStack() as undo:
-            undo.callback(self._runs.bookmark())
+        """Diagnose the model on the first reading of the batches that it accepts."""
+        rewind = self._runs.bookmark()
+        try:
             self._screen(readings)
             if self._findings:
-                return self._report()
-            search = Search(
-                self._runs, self._cases, Trial(frozenset(), self._first), self._findings
-            )
-            trial = search.best(
-                self._vanishing_epsilons(search.halves) if self._thorough else set()
-            )
-        if trial is None:
+                return self._report(repaired=None, window=None)
+            search = Search(self._runs, self._references, self._unrepaired, self._findings)
+            wanted = self._failing_on_zeros(search.float16_layers) if self._thorough else set()
+            repaired = search.best(wanted)
+        finally:
+            rewind()
+        if repaired is None:
             self._findings.point_out_casts()
-        self._own_up(trial)
-        return self._report(trial, trial and search.window(trial.plan))
+        self._note_caveats(repaired)
+        window = None if repaired is None else search.window(repaired.plan)
+        return self._report(repaired, window)
 
     def _screen(self, readings: list[Batches]) -> None:
         """Run every batch in float32 and in float16, and find what no plan could cure."""
-        reading, first, rest = self._begin(readings)
+        reading, first, other_batches = self._first_reference(readings)
         self._findings.extend(screening.check_weights(self._probe.weights()))
-        others = (self._runs.reference(batch, self._modes[0]) for batch in rest)
-        for case in itertools.chain([first], others) if not self._findings else ():
-            self._batches += 1
-            if self._fails_in_float32(case):
-                self._cases.append(case)
+        if self._findings:
+            return
+        for reference in itertools.chain([first], map(self._reference, other_batches)):
+            self._batches_tried += 1
+            if reference.full.result_broken or reference.full.gradients_broken:
+                self._explain_float32_failure(reference)
+                self._references.append(reference)
                 return
-            self._compare([case, *self._in_evaluation(case.batch)])
-        self._notes += filter(None, [reading.remark(self._batches)])
-        gradients = (r for case in self._cases for r in case.full.weight_gradients.values())
-        if self._cases and self._probe.has_loss and not any(r.peak for r in gradients):
-            if any(weight.trainable for weight in self._probe.weights()):
-                self._findings.add(
-                    "no_gradient", None, "All gradients are missing or zero in float32."
-                )
-            else:
-                self._notes.append("No weight is trainable, so no backward pass was tried.")
+            self._compare([reference, *self._in_evaluation(reference.batch)])
+        note = reading.note_on_the_rest(self._batches_tried)
+        if note:
+            self._notes.append(note)
+        self._check_for_gradients()
 
-    def _begin(self, readings: list[Batches]) -> tuple[Batches, Case, Iterator[Batch]]:
-        """The first way to read the batches that the model accepts."""
+    def _reference(self, batch: Batch) -> ReferenceRun:
+        """The float32 run in the main mode, which is training unless the model has no loss."""
+        return self._runs.reference(batch, training=self._probe.has_loss)
+
+    def _first_reference(
+        self, readings: list[Batches]
+    ) -> tuple[Batches, ReferenceRun, Iterator[Batch]]:
+        """The first reading that the model accepts, its first batch's run, and the rest."""
         errors: list[Exception] = []
         for reading in readings:
-            batches = reading()
+            batches = iter(reading)
             try:
-                for batch in batches:
-                    self._probe.build(batch)
-                    return reading, self._runs.reference(batch, self._modes[0]), batches
-                raise ValueError("`diagnose` needs at least one batch. Received: none")
-            except Exception as error:
+                first = _first_batch(batches)
+                self._probe.build(first)
+                return reading, self._reference(first), batches
+            except Exception as error:  # A batch that is misread can fail in any way, anywhere.
                 if is_out_of_memory(error):
                     raise
                 errors.append(error)
                 self._runs.passes = 0
         raise errors[0]
 
-    def _in_evaluation(self, batch: Batch) -> Iterator[Case]:
-        if len(self._modes) < 2:
-            return
+    def _in_evaluation(self, batch: Batch) -> list[ReferenceRun]:
+        """The batch's float32 run in evaluation mode, if that is wanted and can be had."""
+        if not self._also_evaluates:
+            return []
         try:
-            case = self._runs.reference(batch, training=False)
-            reason = "the loss is not finite" if case.full.result_broken else None
+            reference = self._runs.reference(batch, training=False)
         except Exception as error:  # Some models give no loss in evaluation mode.
             if not blame.is_models_fault(error):
                 raise
-            reason = f"the loss function raises {type(error).__name__}"
-        if reason is None:
-            yield case
-        else:
-            self._notes.append(f"Evaluation mode was left out: there {reason} in float32 too.")
-            self._modes.pop()
+            self._give_up_evaluation(f"the loss function raises {type(error).__name__}")
+            return []
+        if reference.full.result_broken:
+            self._give_up_evaluation("the loss is not finite")
+            return []
+        return [reference]
 
-    def _fails_in_float32(self, case: Case) -> bool:
-        trace = case.full
-        if not (trace.result_broken or trace.gradients_broken):
-            return False
-        self._findings.extend(screening.check_inputs(self._probe.inputs(case.batch)))
+    def _give_up_evaluation(self, reason: str) -> None:
+        self._notes.append(f"Evaluation mode was left out: there {reason} in float32 too.")
+        self._also_evaluates = False
+
+    def _explain_float32_failure(self, reference: ReferenceRun) -> None:
+        """Add the finding for a reference run that is not finite."""
+        self._findings.extend(screening.check_inputs(self._probe.inputs(reference.batch)))
         if self._findings:
-            return True
+            return
+        trace = reference.full
         if trace.narrow_at:
-            self._findings.add("no_reference", trace.narrow_at, _NARROW)
+            self._findings.add("no_reference", trace.narrow_at, _NO_REFERENCE)
         elif trace.result_broken:
-            scope = next((event.scope for event in trace.events if event.broken), None)
-            what = "The output is not finite" if trace.loss is None else f"The loss is {trace.loss}"
-            detail = f"{what} in float32, and NaN or inf first appears here"
-            detail += f": in {scope.site}." if scope and scope.site else "."
-            self._findings.add("float32_fails", scope.path if scope else LOSS, detail)
+            path, detail = _where_the_result_breaks(trace)
+            self._findings.add("float32_fails", path, detail)
         else:
-            path = Forward(self._probe.layers, trace, trace).broken_gradient().path
+            path = TraceComparison(self._probe.layers, trace, trace).broken_gradient().path
             self._findings.add("float32_fails", path, "The loss is finite, but gradients are not.")
-        return True
 
-    def _compare(self, cases: list[Case]) -> None:
-        windows = backward.layer_windows(self._probe.layers, [cases[0].full])
-        forwards = [self._runs.compare(c, (), Window.common(windows.values()).scale) for c in cases]
-        trial = Trial(frozenset(), forwards)
-        if (
-            self._batches == 1
-            and trial.error > 0.02
-            and not self._runs_alike(cases[0], forwards[0])
-        ):
-            self._runs.repeatable = False
-            for forward in forwards:
-                forward.drift.comparable = False
-        notable = not trial.works or trial.error > 0.05 or forwards[0].predicted()
-        if self._batches <= _KEPT or (notable and len(self._cases) < 2 * _KEPT * len(cases)):
-            self._cases += cases
-            self._first += forwards
+    def _compare(self, references: list[ReferenceRun]) -> None:
+        """Run one batch in float16, in each of its modes, and keep it if plans should see it."""
+        windows = backward.layer_windows(self._probe.layers, [references[0].full])
+        scale = Window.common(windows.values()).scale
+        comparisons = [self._runs.compare(reference, (), scale) for reference in references]
+        result = PlanResult(frozenset(), comparisons)
+        if self._batches_tried == 1 and result.error > CLOSE:
+            self._check_repeatability(references[0], comparisons)
 
-    def _runs_alike(self, case: Case, forward: Forward) -> bool:
-        half = forward.half
+        is_notable = not result.works or result.error > DOUBTFUL or comparisons[0].predicted()
+        has_room = len(self._references) < 2 * _KEPT * len(references)
+        if self._batches_tried <= _KEPT or (is_notable and has_room):
+            self._references.extend(references)
+            self._unrepaired.comparisons.extend(comparisons)
+
+    def _check_repeatability(
+        self, reference: ReferenceRun, comparisons: list[TraceComparison]
+    ) -> None:
+        """Stop comparing values if float32 does not even agree with itself."""
+        half = comparisons[0].half
         if half.raised or half.result_broken or half.gradients_broken:
-            return True  # That needs no comparison of values.
-        return self._runs.is_repeatable(case)
+            return  # That needs no comparison of values.
+        if not self._runs.is_repeatable(reference):
+            self._runs.repeatable = False
+            for comparison in comparisons:
+                comparison.drift.comparable = False
 
-    def _vanishing_epsilons(self, halves: set[str]) -> set[str]:
-        check = screening.check_epsilons(self._probe, halves)
+    def _check_for_gradients(self) -> None:
+        """Say so if the model has a loss, and yet no batch gave any weight a gradient."""
+        if not self._probe.has_loss:
+            return
+        for reference in self._references:
+            if any(gradient.peak for gradient in reference.full.weight_gradients.values()):
+                return
+        if any(weight.trainable for weight in self._probe.weights()):
+            self._findings.add("no_gradient", None, "All gradients are missing or zero in float32.")
+        else:
+            self._notes.append("No weight is trainable, so no backward pass was tried.")
+
+    def _failing_on_zeros(self, float16_layers: set[str]) -> set[str]:
+        """Add the findings about epsilons, and return their layers."""
+        check = screening.check_epsilons(self._probe, float16_layers)
         self._findings.extend(check.findings)
         self._notes.extend(check.notes())
         return {finding.layer for finding in check.findings if finding.layer}
 
-    def _own_up(self, trial: Trial | None) -> None:
+    def _note_caveats(self, repaired: PlanResult | None) -> None:
         """Say what the verdict does not rest on."""
-        narrow = next(filter(None, (case.full.narrow_at for case in self._cases)), None)
+        narrow = [run.full.narrow_at for run in self._references if run.full.narrow_at]
         if narrow and not self._findings:
-            self._findings.add("no_reference", narrow, _NARROW)
+            self._findings.add("no_reference", narrow[0], _NO_REFERENCE)
         elif narrow:
-            self._notes.append(f"{narrow}: {_NARROW}")
-        if trial and not all(forward.drift.comparable for forward in trial.forwards):
+            self._notes.append(f"{narrow[0]}: {_NO_REFERENCE}")
+        if repaired and not all(each.drift.comparable for each in repaired.comparisons):
             self._notes.append(
                 "The model draws random numbers that could not be replayed, so float16's values "
                 "were checked for inf and NaN, but not compared with float32's."
             )
 
-    def _report(self, trial: Trial | None = None, window: Window | None = None) -> Report:
-        """`trial` is that of the plan, if one was verified."""
-        layers, main = self._probe.layers, self._modes[0]
-        full = [case.full for case in self._cases if case.full.training == main]
-        order = dict.fromkeys(
-            [*(e.path for t in full for e in t.events if not e.entering), *layers]
-        )
-        rank = {path: index for index, path in enumerate(order)}
-        plan = Cures(self._probe).shortest(trial.plan) if trial else set()
-        repaired = [f for f in trial.forwards if f.full.training == main] if trial else []
-        drifts = [forward.drift for forward in repaired if forward.drift.comparable]
-        errors = [d.gradient_error for d in drifts if d.gradient_error is not None]
-        kinds = {finding.kind for finding in self._findings}
-        return Report(
-            findings=tuple(
-                sorted(self._findings, key=lambda f: rank.get(f.layer or "", len(rank)))
-            ),
-            float32_layers=[path for path in order if path in plan],
-            scale_window=window.scales if window and self._probe.has_loss else None,
-            float32_loss=_mean_loss(full),
-            float16_loss=_mean_loss([f.half for f in self._first if f.half.training == main]),
-            repaired_loss=_mean_loss([f.half for f in repaired]) if plan else None,
-            gradient_error=max(errors, default=None),
-            layers=tuple(self._ranges(full)),
-            structure=tuple(
-                (path, layer.kind) for path, layer in layers.items() if self._probe.has_structure
-            ),
-            notes=tuple(dict.fromkeys(self._notes)),
+    def _report(self, repaired: PlanResult | None, window: Window | None) -> Report:
+        return reporting.make_report(
+            self._probe,
+            findings=list(self._findings),
+            notes=self._notes,
+            references=[reference.full for reference in self._references],
+            unrepaired=self._unrepaired,
+            repaired=repaired,
+            window=window,
             passes=self._runs.passes,
-            float16_share=trial.float16_share if trial else None,
-            output_error=None if main else max((d.result_error for d in drifts), default=None),
-            at_risk=bool(kinds) and kinds <= {*RISKS} and Trial(frozenset(), self._first).works,
-            batches=self._batches,
-            modes=tuple(
-                "training" if training else "evaluation"
-                for training in dict.fromkeys(case.full.training for case in self._cases)
-            ),
+            batches=self._batches_tried,
         )
 
-    def _ranges(self, traces: list[Trace]) -> Iterator[LayerRange]:
-        layers, exits = self._probe.layers, dict[str, list[Event]]()
-        for event in (event for trace in traces for event in trace.events):
-            if not event.entering and event.values and layers[event.path].is_leaf:
-                exits.setdefault(event.path, []).append(event)
-        for path, events in exits.items():
-            values = [r for event in events for r in event.values]
-            gradients = [r for event in events for r in event.gradients.values()]
-            yield LayerRange.of(path, layers[path].kind, values, gradients)
+
+def _first_batch(batches: Iterator[Batch]) -> Batch:
+    try:
+        return next(batches)
+    except StopIteration:
+        raise ValueError("`diagnose` needs at least one batch. Received: none") from None
 
 
-_NARROW = "It computes in half precision whatever it is given, so the reference is not float32."
-
-
-def _mean_loss(traces: list[Trace]) -> float | None:
-    losses = [trace.loss for trace in traces if trace.loss is not None]
-    return sum(losses) / len(losses) if losses else None
+def _where_the_result_breaks(trace: Trace) -> tuple[str, str]:
+    """The layer in which a float32 pass first holds NaN or inf, and a sentence about it."""
+    scope = next((event.scope for event in trace.events if event.broken), None)
+    what = "The output is not finite" if trace.loss is None else f"The loss is {trace.loss}"
+    detail = f"{what} in float32, and NaN or inf first appears here"
+    if scope is None:
+        return LOSS, f"{detail}."
+    if scope.site:
+        return scope.path, f"{detail}: in {scope.site}."
+    return scope.path, f"{detail}."

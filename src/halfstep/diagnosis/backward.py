@@ -1,6 +1,7 @@
 """Which loss scales suit the gradients of the layers that run in float16."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,26 +11,41 @@ from halfstep.diagnosis.trace import Layer, Trace
 
 # float16 rounds to steps of 2**-24, which is an error of 0.5% for values of this size.
 _SMALLEST_RMS = 2.0**-18
-_LOWEST, _HIGHEST = (int(math.log2(s)) for s in (Adaptive.min_scale, Adaptive.max_scale))
+
+# These are exponents of two.
+_LOWEST = int(math.log2(Adaptive.min_scale))
+_HIGHEST = int(math.log2(Adaptive.max_scale))
+_USUAL = 12  # Runs start from about here.
+HEADROOM = 3  # A scale to try is this far below the top of its window.
 
 
 class Window(NamedTuple):
-    """Loss scales from 2**low to 2**high."""
+    """Loss scales from 2**low to 2**high. By default, all that a scaler can reach."""
 
     low: int = _LOWEST
     high: int = _HIGHEST
 
     @classmethod
-    def around(cls, rms: float, peak: float) -> "Window":
-        """The scales at which a gradient's typical value is precise and its largest fits."""
-        low = math.ceil(math.log2(_SMALLEST_RMS / rms)) if rms else _LOWEST
-        high = math.floor(math.log2(FLOAT16_MAX / peak)) if peak else _HIGHEST
-        return cls(max(low, _LOWEST), min(high, _HIGHEST))
+    def keeping_precise(cls, rms: float) -> "Window":
+        """The scales at which a gradient of this typical size keeps its digits."""
+        if not rms:
+            return cls()
+        low = math.ceil(math.log2(_SMALLEST_RMS / rms))
+        return cls(low=max(low, _LOWEST))
+
+    @classmethod
+    def keeping_finite(cls, peak: float) -> "Window":
+        """The scales at which a gradient with this largest value fits float16."""
+        if not peak:
+            return cls()
+        high = math.floor(math.log2(FLOAT16_MAX / peak))
+        return cls(high=min(high, _HIGHEST))
 
     @classmethod
     def common(cls, windows: Iterable["Window"]) -> "Window":
-        lows, highs = zip(cls(), *windows, strict=True)
-        return cls(max(lows), min(highs))
+        """The scales that are in all the windows. There may be none."""
+        every = [cls(), *windows]
+        return cls(max(window.low for window in every), min(window.high for window in every))
 
     @property
     def scales(self) -> tuple[float, float] | None:
@@ -38,39 +54,44 @@ class Window(NamedTuple):
 
     @property
     def scale(self) -> float:
-        """A scale to try: near the top, as a scaler would choose."""
-        return 2.0 ** max(_LOWEST, min(self.high, max(self.low, self.high - 3)))
+        """A scale to try: near the top, as a scaler would choose, and never above it."""
+        exponent = max(self.low, self.high - HEADROOM)
+        exponent = min(exponent, self.high)
+        return 2.0 ** max(exponent, _LOWEST)
 
 
 def layer_windows(layers: dict[str, Layer], traces: list[Trace]) -> dict[str, Window]:
     """Each leaf's window, from float32 traces."""
-    found: dict[str, list[Window]] = {}
+    found: dict[str, list[Window]] = defaultdict(list)
     for trace in traces:
         # A weight's gradient may be zero but for rounding, as a bias before BatchNorm has, and an
         # input's is some other layer's to use. So only outputs say what is too small, and of a
         # layer that is called many times, as a recurrent cell is, only the one that counts most.
-        typical: dict[str, float] = {}
+        largest_rms: dict[str, float] = defaultdict(float)
         for event in trace.events:
-            for r in event.gradients.values():
-                found.setdefault(event.path, []).append(Window.around(0.0, r.peak))
+            for gradient in event.gradients.values():
+                found[event.path].append(Window.keeping_finite(gradient.peak))
                 if not event.entering:
-                    typical[event.path] = max(typical.get(event.path, 0.0), r.rms)
-        for path, rms in typical.items():
-            found[path].append(Window.around(rms, 0.0))
-        for (path, _), r in trace.weight_gradients.items():
-            found.setdefault(path, []).append(Window.around(0.0, r.peak))
-    return {path: Window.common(ws) for path, ws in found.items() if layers[path].is_leaf}
+                    largest_rms[event.path] = max(largest_rms[event.path], gradient.rms)
+        for path, rms in largest_rms.items():
+            found[path].append(Window.keeping_precise(rms))
+        for (path, _), gradient in trace.weight_gradients.items():
+            found[path].append(Window.keeping_finite(gradient.peak))
+    return {path: Window.common(own) for path, own in found.items() if layers[path].is_leaf}
 
 
 def misfits(windows: dict[str, Window]) -> dict[str, str]:
-    """The fewest layers to take out so that the rest share a scale, each with what befalls it."""
+    """The fewest layers to take out so that the rest share a scale, each with its fault."""
+    exponents = range(_LOWEST, _HIGHEST + 1)
+    usual_first = sorted(exponents, key=lambda exponent: abs(exponent - _USUAL))
+    return min((_misfits_at(exponent, windows) for exponent in usual_first), key=len)
 
-    def at(exponent: int) -> dict[str, str]:
-        return {
-            path: "gradient_overflow" if exponent > high else "gradient_underflow"
-            for path, (low, high) in windows.items()
-            if not low <= exponent <= high
-        }
 
-    # Among equals, prefer the scales that runs start from.
-    return min(map(at, sorted(range(_LOWEST, _HIGHEST + 1), key=lambda e: abs(e - 12))), key=len)
+def _misfits_at(exponent: int, windows: dict[str, Window]) -> dict[str, str]:
+    kinds = {}
+    for path, window in windows.items():
+        if exponent > window.high:
+            kinds[path] = "gradient_overflow"
+        elif exponent < window.low:
+            kinds[path] = "gradient_underflow"
+    return kinds

@@ -1,17 +1,21 @@
 """What to keep in float32 for a fault: the layer, then what feeds it, then what encloses it."""
 
-import itertools
 from collections.abc import Collection, Iterator
 
-from halfstep.diagnosis.forward import Forward, Origin
+from halfstep.diagnosis.comparison import Origin, TraceComparison
 from halfstep.diagnosis.trace import LOSS, ROOT, Probe
+
+_MOST_PRODUCTS_BACK = 2  # How far a cure follows what feeds a layer, counted in products.
 
 
 class Cures:
-    def __init__(self, probe: Probe) -> None:
-        self._layers, self._inherit = probe.layers, probe.pins_inherit
+    """The sets of layers that might cure a fault, and how a set spreads over the model's tree."""
 
-    def inside(self, paths: Collection[str]) -> set[str]:
+    def __init__(self, probe: Probe) -> None:
+        self._layers = probe.layers
+        self._pins_inherit = probe.pins_inherit
+
+    def with_contents(self, paths: Collection[str]) -> set[str]:
         """These layers, with all those inside them."""
         found = set(paths)
         for path, layer in self._layers.items():
@@ -19,45 +23,65 @@ class Cures:
                 found.add(path)
         return found
 
-    def reach(self, plan: Collection[str]) -> set[str]:
+    def covered_by(self, plan: Collection[str]) -> set[str]:
         """The layers that a plan keeps in float32."""
-        return self.inside(plan) if self._inherit else set(plan)
+        return self.with_contents(plan) if self._pins_inherit else set(plan)
 
     def shortest(self, plan: Collection[str]) -> set[str]:
         """The same plan, without the layers that it covers anyway."""
-        covered = self.inside(plan) if self._inherit else set()
+        if not self._pins_inherit:
+            return set(plan)
+        covered = self.with_contents(plan)
         return {path for path in plan if self._layers[path].parent not in covered}
 
-    def next(self, forward: Forward, origin: Origin, failed: Collection[str]) -> set[str]:
+    def smallest_beyond(
+        self, failed: Collection[str], comparison: TraceComparison, origin: Origin
+    ) -> set[str]:
         """The smallest cure that goes beyond the plan that failed, or nothing if there is none."""
-        tried = self.reach(failed)
-        return next((cure for cure in self.ladder(forward, origin) if not cure <= tried), set())
+        tried = self.covered_by(failed)
+        for cure in self._all(comparison, origin):
+            if not cure <= tried:
+                return cure
+        return set()
 
-    def ladder(self, forward: Forward, origin: Origin) -> Iterator[set[str]]:
-        yield from self.local(forward, origin)
-        path: str | None = origin.path
-        while path not in (ROOT, LOSS, None):
-            yield self.inside({path := self._layers[path].parent or ROOT})
-        yield self.inside({ROOT})
-
-    def local(self, forward: Forward, origin: Origin) -> Iterator[set[str]]:
+    def nearby(self, comparison: TraceComparison, origin: Origin) -> Iterator[set[str]]:
+        """The cures that take in no enclosing layer, the smallest first. Some may be empty."""
         yield set(origin.route)
-        path, producers = origin.path, forward.producers(origin)
-        if path in (ROOT, LOSS) and origin.between:
-            own = {ROOT} if path == ROOT and self._layers[ROOT].casts_inputs else set()
-            yield set(producers[:1])
-            yield own | set(producers[:2])
-            yield from map(own.union, self._back_to_weights(producers))
+        producers = comparison.producers(origin)
+        if origin.between and origin.path in (ROOT, LOSS):
+            yield from self._for_outermost_arithmetic(origin, producers)
             return
         if origin.between and origin.kind != "raises":
             yield set(producers[:1])  # Arithmetic follows its operands' dtype.
-        yield (own := self.inside({path}))
-        yield from map(own.union, self._back_to_weights(forward.feeders(origin)))
+        layer = self.with_contents({origin.path})
+        yield layer
+        for feeders in self._back_to_products(comparison.feeders(origin)):
+            yield layer | feeders
 
-    def _back_to_weights(self, leaves: list[str]) -> Iterator[set[str]]:
-        """Runs of these leaves that end at the first with a product, and at the second."""
-        ends = (
-            i for i, p in enumerate(leaves, 1) if any(len(s) > 1 for s in self._layers[p].shapes)
-        )
-        for end in itertools.islice(itertools.chain(ends, [len(leaves)]), 2):
-            yield set(leaves[:end])
+    def _all(self, comparison: TraceComparison, origin: Origin) -> Iterator[set[str]]:
+        """The nearby cures, then each enclosing layer, and last the whole model."""
+        yield from self.nearby(comparison, origin)
+        path = origin.path
+        while path not in (ROOT, LOSS):
+            path = self._layers[path].parent or ROOT
+            yield self.with_contents({path})
+        yield self.with_contents({ROOT})
+
+    def _for_outermost_arithmetic(self, origin: Origin, producers: list[str]) -> Iterator[set[str]]:
+        """The layer would be the whole model, so these widen one operand, then both, then more."""
+        casts_down = origin.path == ROOT and self._layers[ROOT].casts_inputs
+        root = {ROOT} if casts_down else set()
+        yield set(producers[:1])
+        yield root | set(producers[:2])
+        for leaves in self._back_to_products(producers):
+            yield root | leaves
+
+    def _back_to_products(self, leaves: list[str]) -> list[set[str]]:
+        """The leaves up to the first with a product, and up to the second; failing that, all."""
+        runs = []
+        for count, path in enumerate(leaves, start=1):
+            if any(len(shape) > 1 for shape in self._layers[path].shapes):
+                runs.append(set(leaves[:count]))
+            if len(runs) == _MOST_PRODUCTS_BACK:
+                return runs
+        return [*runs, set(leaves)]

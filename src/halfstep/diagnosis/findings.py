@@ -1,12 +1,6 @@
-"""What can be found, and how each is put into words."""
+"""The kinds of fault that a diagnosis can find."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-
-from halfstep.diagnosis import lines
-from halfstep.diagnosis.forward import Forward, Origin
-from halfstep.diagnosis.ranges import FLOAT16_MAX
-from halfstep.diagnosis.trace import LOSS, Probe
 
 TITLES = {
     "bad_input": "Non-finite input",
@@ -62,91 +56,3 @@ class Finding:
     kind: str
     layer: str | None
     detail: str
-
-
-class Findings:
-    """The first finding of each kind in each layer."""
-
-    def __init__(self, probe: Probe) -> None:
-        self._probe, self._found = probe, dict[tuple[str, str | None], Finding]()
-
-    def __bool__(self) -> bool:
-        return bool(self._found)
-
-    def __iter__(self) -> Iterator[Finding]:
-        failing = {layer for kind, layer in self._found if kind not in RISKS}
-        return (f for f in self._found.values() if f.kind not in RISKS or f.layer not in failing)
-
-    def add(self, kind: str, layer: str | None, detail: str) -> None:
-        self._found.setdefault((kind, layer), Finding(kind, layer, detail))
-
-    def extend(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            self.add(*dataclasses.astuple(finding))
-
-    def _lines(self, path: str | None) -> Iterator[lines.Line]:
-        layer = self._probe.layers.get(path or LOSS)
-        return lines.of(layer.code if layer else self._probe.loss_code)
-
-    def add_origin(self, origin: Origin, forward: Forward) -> None:
-        if ("epsilon", origin.path) in self._found:  # That explains it.
-            return
-        detail = _describe(origin)
-        if origin.kind == "raises" and (raised := forward.half.raised):
-            at = f" at {raised.line}, `{raised.source}`" if raised.line else ""
-            detail = f"It runs in float32. In float16 it stops{at}, with {raised.message}."
-            own = [(raised.line or "", raised.source), *self._lines(origin.path)]
-            detail += lines.mask_hint(own) * ("overflow" in raised.message)
-        elif origin.kind != "near_limit" and max(origin.peak, origin.input_peak) <= FLOAT16_MAX:
-            own = [origin.site[1:3]] if origin.site else [*self._lines(origin.path)]
-            detail += lines.mask_hint(own)
-        if self._probe.has_loss and not forward.half.training:
-            detail += " This is in evaluation mode."
-        self.add(origin.kind, origin.path, detail)
-
-    def point_out_casts(self) -> None:
-        """For when no plan works."""
-        for key, finding in self._found.items():
-            hint = lines.cast_hint(self._lines(finding.layer))
-            self._found[key] = dataclasses.replace(finding, detail=finding.detail + hint)
-
-
-def _describe(origin: Origin) -> str:
-    peak, place = f"{origin.peak:.3g}", "The arithmetic between its layers"
-    if origin.path == LOSS:
-        place = "The arithmetic in the loss function"
-    subject = place if origin.between else str(origin.site or "It")
-    by_kind = {
-        "near_limit": (
-            f"Values reach {peak}, which is {origin.peak / FLOAT16_MAX:.0%} of float16's limit."
-        ),
-        "rounded": (
-            f"{subject} casts whole numbers up to {origin.peak:.0f}, such as ids or positions, to "
-            "float16, which rounds those above 2048. Keep them in an integer dtype, or repair the "
-            "model."
-        ),
-        "wrong_values": (
-            f"{subject} gives finite values that are far from float32's: something inside "
-            "overflows, underflows, cancels or is rounded."
-        ),
-        "wrong_gradients": f"{subject} gives finite gradients that are far from float32's.",
-        "gradient_overflow": "Gradients are inf or NaN in float16, even at a low loss scale.",
-    }
-    if origin.kind in by_kind:
-        text = by_kind[origin.kind]
-        return text if not origin.site or subject in text else f"{text} This is {subject}."
-    if origin.site and origin.peak <= FLOAT16_MAX:
-        return f"{subject} gives inf or NaN in float16 only" + (
-            f": an operand reaches {origin.input_peak:.3g}."
-            if origin.input_peak > FLOAT16_MAX
-            else "."
-        )
-    if origin.site:
-        return f"{subject} reaches {peak}; float16 ends at 65504."
-    if origin.input_peak > FLOAT16_MAX:
-        return f"Its input reaches {origin.input_peak:.3g}, which does not fit float16."
-    if origin.peak > FLOAT16_MAX:
-        return f"{place if origin.between else 'Its output'} reaches {peak}; float16 ends at 65504."
-    if origin.between:
-        return f"{place} gives inf or NaN in float16, from finite values."
-    return f"The overflow is inside it: its output, up to {peak}, would fit float16."

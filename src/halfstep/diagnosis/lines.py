@@ -1,4 +1,4 @@
-"""Finds the line of the user's code that is at fault, and says what to write there."""
+"""Finds lines of the user's own code: in a traceback, in a stack of calls, or in a layer."""
 
 import contextlib
 import inspect
@@ -8,95 +8,91 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.diagnosis.trace import Raised
 
-FRAMEWORKS = {
-    *("accelerate", "contextlib", "equinox", "flax", "haiku", "halfstep", "jax", "keras"),
-    *("optax", "optree", "tensorflow", "torch"),
+_FRAMEWORKS = {
+    "accelerate",
+    "contextlib",
+    "equinox",
+    "flax",
+    "haiku",
+    "halfstep",
+    "jax",
+    "keras",
+    "optax",
+    "optree",
+    "tensorflow",
+    "torch",
 }
-_OURS, _CONTEXTLIB = str(Path(__file__).parents[1]), contextlib.__file__
+_HALFSTEP_FOLDER = str(Path(__file__).parents[1])
 
-_NUMBER = r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?"
-_NEGATIVE = re.compile(rf"-\s*({_NUMBER})|[\w.]*finfo\([\w.'\"]*float32['\"]?\)\.min")
-_CAST = re.compile(r"\.half\(\)|(?<![a-z_])float16|torch\.half\b")
-
-Line = tuple[str, str]
-"""A place, as "file.py:12", and the code there."""
+_BOLD_TEXT = re.compile("\x1b\\[1m(.*?)(?:\x1b|\n)")
+_LONGEST_REASON = 200
 
 
-def _is_users(module: str | None) -> bool:
-    return (module or "").partition(".")[0] not in FRAMEWORKS
+class Line(NamedTuple):
+    """A place, as "file.py:12", and the code there."""
+
+    place: str
+    code: str
 
 
 def raised(error: Exception) -> Raised:
-    """Keras puts the reason in bold, between a heading and a list of arguments."""
-    bold = re.findall("\x1b\\[1m(.*?)(?:\x1b|\n)", str(error))
-    reason = (bold[-1:] or str(error).strip().splitlines() or [""])[0]
-    frames = zip(
-        traceback.walk_tb(error.__traceback__),
-        traceback.extract_tb(error.__traceback__),
-        strict=True,
-    )
-    own = [entry for (frame, _), entry in frames if _is_users(frame.f_globals.get("__name__"))]
-    message = f"{type(error).__name__}: {reason[:200].rstrip('. ')}"
-    if not own:
-        return Raised(message, None)
-    return Raised(message, f"{Path(own[-1].filename).name}:{own[-1].lineno}", own[-1].line or "")
+    """An exception in one line, with the innermost line of the user's that led to it."""
+    reason = _reason(error)[:_LONGEST_REASON].rstrip(". ")
+    message = f"{type(error).__name__}: {reason}"
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    entries = traceback.extract_tb(error.__traceback__)
+    for frame, entry in zip(reversed(frames), reversed(entries), strict=True):
+        if _is_users_module(frame.f_globals.get("__name__")):
+            return Raised(message, f"{Path(entry.filename).name}:{entry.lineno}", entry.line or "")
+    return Raised(message, None)
 
 
-def first_of_users(frames: Iterable[tuple[str, int]]) -> Line:
+def first_of_users(calls: Iterable[tuple[str, int]]) -> Line:
     """Of calls, given by file and line with the innermost first, the first in no framework."""
-    for file, number in frames:
-        parts = Path(file).parts
-        installed = [
-            after for before, after in itertools.pairwise(parts) if before.endswith("-packages")
-        ]
-        if not (FRAMEWORKS.intersection(installed) or file.startswith((_OURS, _CONTEXTLIB))):
-            return f"{parts[-1]}:{number}", linecache.getline(file, number).strip()
-    return "", ""
+    for file, number in calls:
+        if _is_users_file(file):
+            return Line(f"{Path(file).name}:{number}", linecache.getline(file, number).strip())
+    return Line("", "")
 
 
 def of(code: object) -> Iterator[Line]:
     """The lines of a function, or of the methods that a class does not get from a framework."""
-    classes = [c for c in getattr(code, "__mro__", ()) if _is_users(c.__module__)]
-    functions = [f for cls in classes for f in vars(cls).values()] if classes else [code]
-    for function in map(inspect.unwrap, filter(inspect.isfunction, functions)):
+    classes = [cls for cls in getattr(code, "__mro__", ()) if _is_users_module(cls.__module__)]
+    members = [member for cls in classes for member in vars(cls).values()] if classes else [code]
+    for member in filter(inspect.isfunction, members):
+        function = inspect.unwrap(member)
         try:
-            source, first = inspect.getsourcelines(function)
+            source, first_number = inspect.getsourcelines(function)
         except (OSError, TypeError):  # It was typed at a prompt.
             continue
-        for number, text in enumerate(source, first):
-            yield (
-                f"{Path(function.__code__.co_filename).name}:{number}",
-                text.partition("#")[0].strip(),
-            )
+        file = Path(function.__code__.co_filename).name
+        for number, text in enumerate(source, first_number):
+            without_comment = text.partition("#")[0]
+            yield Line(f"{file}:{number}", without_comment.strip())
 
 
-def mask_hint(lines: Iterable[Line]) -> str:
-    for place, text in lines:
-        for match in _NEGATIVE.finditer(text):
-            if not match[1] or float(match[1]) > FLOAT16_MAX:
-                better = (
-                    text.replace(match[1], "1e4") if match[1] else text.replace(match[0], "-1e4")
-                )
-                return (
-                    f" At {place}, {match[0]} is beyond float16. If it is a mask, write `{better}`."
-                )
-    return ""
+def _reason(error: Exception) -> str:
+    """The first line, or else what Keras put in bold between a heading and a list of arguments."""
+    bold = _BOLD_TEXT.findall(str(error))
+    if bold:
+        return bold[-1]
+    message_lines = str(error).strip().splitlines()
+    return message_lines[0] if message_lines else ""
 
 
-def epsilon_hint(lines: Iterable[Line]) -> str:
-    for place, text in lines:
-        for number in re.findall(_NUMBER, text):
-            if 0 < float(number) <= 2.0**-25:
-                return f" At {place}, you could write `{text.replace(number, '1e-4')}`."
-    return ""
+def _is_users_module(name: str | None) -> bool:
+    package = (name or "").partition(".")[0]
+    return package not in _FRAMEWORKS
 
 
-def cast_hint(lines: Iterable[Line]) -> str:
-    for place, text in lines:
-        if _CAST.search(text):
-            return f" No plan can undo the cast to float16 at {place}. Take it out of `{text}`."
-    return ""
+def _is_users_file(file: str) -> bool:
+    if file.startswith((_HALFSTEP_FOLDER, contextlib.__file__)):
+        return False
+    return not any(
+        folder.endswith("-packages") and package in _FRAMEWORKS
+        for folder, package in itertools.pairwise(Path(file).parts)
+    )

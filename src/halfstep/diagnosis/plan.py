@@ -11,6 +11,9 @@ from halfstep.diagnosis.trace import ROOT
 Structure: TypeAlias = tuple[tuple[str, str], ...]
 """The path and class name of every layer in a model, parents first."""
 
+_SEPARATORS = (".", "/")  # Between the parts of a path, in PyTorch and in Keras.
+_PEFT_BASE_MODEL = "base_model.model"
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -25,38 +28,28 @@ class Plan:
     structure: Structure = ()
 
     def located_in(self, structure: Structure) -> "Plan":
-        """The plan for a model with that structure, whose automatic names may differ."""
-        theirs, ours = dict(structure), dict(self.structure)
-        if theirs != ours and list(theirs.values()) == list(ours.values()):
+        """The plan for a model with that structure, whose automatic names may differ.
+
+        Raises:
+            ValueError: If that model has no place for one of the layers.
+        """
+        ours = dict(self.structure)
+        theirs = dict(structure)
+        differs_only_in_names = theirs != ours and list(theirs.values()) == list(ours.values())
+        if differs_only_in_names:
             renamed = dict(zip(ours, theirs, strict=True))
             return Plan(tuple(renamed[path] for path in self.layers), structure)
-        for paths in (self.layers, *self._moved(theirs, ours)):
-            pairs = zip(self.layers, paths, strict=True)
-            if all(
-                new in theirs and ours.get(old, theirs[new]) == theirs[new] for old, new in pairs
-            ):
-                return Plan(paths, structure)
-        path = next(
-            p for p in self.layers if p not in theirs or ours.get(p, theirs[p]) != theirs[p]
-        )
-        if not ours:
-            close = difflib.get_close_matches(path, theirs)
-            hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-            raise ValueError(f"This model has no layer {path!r}.{hint}")
-        raise ValueError(
-            f"The plan is for another model: this one has no {ours.get(path, 'layer')} at "
-            f"{path!r}. Run halfstep.diagnose on this model."
-        )
 
-    def _moved(self, theirs: dict[str, str], ours: dict[str, str]) -> Iterator[tuple[str, ...]]:
-        """The paths, if the model has since been wrapped in another, as by PEFT, or taken out."""
-        for outer, kind in theirs.items():
-            if kind == ours.get(ROOT) or (not ours and outer == "base_model.model"):
-                for mark in "./":
-                    yield tuple(outer if p == ROOT else outer + mark + p for p in self.layers)
-        for outer, kind in ours.items():
-            if kind == theirs.get(ROOT) and all(path.startswith(outer) for path in self.layers):
-                yield tuple(path[len(outer) + 1 :] or ROOT for path in self.layers)
+        def fits(our_path: str, their_path: str) -> bool:
+            if their_path not in theirs:
+                return False
+            return our_path not in ours or ours[our_path] == theirs[their_path]
+
+        for paths in (self.layers, *self._if_wrapped(theirs), *self._if_unwrapped(theirs)):
+            if all(map(fits, self.layers, paths)):
+                return Plan(paths, structure)
+        missing = next(path for path in self.layers if not fits(path, path))
+        raise ValueError(self._no_place_for(missing, theirs))
 
     def __or__(self, other: "Plan") -> "Plan":
         """The layers of both, in the model's order, so that ranks agree however they merge."""
@@ -65,12 +58,49 @@ class Plan:
             other = other.located_in(structure)
         wanted = {*self.layers, *other.layers}
         order = {path: index for index, (path, _) in enumerate(structure)}
-        return Plan(tuple(sorted(wanted, key=lambda path: (order.get(path, 0), path))), structure)
+        layers = sorted(wanted, key=lambda path: (order.get(path, 0), path))
+        return Plan(tuple(layers), structure)
 
     def to_dict(self) -> dict[str, Any]:
+        """The plan in its stored format, which JSON can hold."""
         return formats.PLAN.write(dataclasses.asdict(self))
 
     @classmethod
     def from_dict(cls, stored: formats.Stored) -> "Plan":
+        """Read what `to_dict` wrote, in this release or an earlier one."""
         content = formats.PLAN.read(stored)
-        return cls(tuple(content["layers"]), tuple(map(tuple, content["structure"])))
+        structure = tuple((path, kind) for path, kind in content["structure"])
+        return cls(tuple(content["layers"]), structure)
+
+    def _if_wrapped(self, theirs: dict[str, str]) -> Iterator[tuple[str, ...]]:
+        """What the paths might be, if the model has since been put inside another, as by PEFT."""
+        our_kind = dict(self.structure).get(ROOT)
+        for place, kind in theirs.items():
+            # A bare list of paths does not say what model it is for.
+            is_pefts_base = not self.structure and place == _PEFT_BASE_MODEL
+            if kind != our_kind and not is_pefts_base:
+                continue
+            for separator in _SEPARATORS:
+                prefix = place + separator
+                yield tuple(place if path == ROOT else prefix + path for path in self.layers)
+
+    def _if_unwrapped(self, theirs: dict[str, str]) -> Iterator[tuple[str, ...]]:
+        """What the paths might be, if their model was a part of ours, and was taken out."""
+        for place, kind in self.structure:
+            if kind == theirs.get(ROOT) and all(path.startswith(place) for path in self.layers):
+                with_separator = len(place) + 1
+                yield tuple(path[with_separator:] or ROOT for path in self.layers)
+
+    def _no_place_for(self, path: str, theirs: dict[str, str]) -> str:
+        """The message for a layer that the model lacks."""
+        if self.structure:
+            kind = dict(self.structure).get(path, "layer")
+            return (
+                f"The plan is for another model: this one has no {kind} at {path!r}. Run "
+                "halfstep.diagnose on this model."
+            )
+        message = f"This model has no layer {path!r}."
+        close = difflib.get_close_matches(path, theirs)
+        if close:
+            message += f" Did you mean {' or '.join(map(repr, close))}?"
+        return message

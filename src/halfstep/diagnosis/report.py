@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from typing import Any
 
 from rich.console import RenderableType
 
@@ -11,8 +12,16 @@ from halfstep.diagnosis import html, text
 from halfstep.diagnosis.findings import Finding
 from halfstep.diagnosis.result import LayerRange, Result  # Released pickles find LayerRange here.
 
-_LOSSES = ("float32_loss", "float16_loss", "repaired_loss")
-_FIGURES = (*_LOSSES, "gradient_error", "output_error", "float16_share")
+# The fields that hold a number which may be missing, or not finite.
+_FIGURES = (
+    "float32_loss",
+    "float16_loss",
+    "repaired_loss",
+    "gradient_error",
+    "output_error",
+    "float16_share",
+)
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,33 +50,52 @@ class Report(Result):
 
     def to_json(self) -> str:
         """The report as JSON. Figures that are not finite are the strings "nan" and "inf"."""
-        data = dataclasses.asdict(self)
-        data |= {n: str(x) for n in _FIGURES if (x := data[n]) is not None and not math.isfinite(x)}
-        summary = {name: getattr(self, name) for name in ("ok", "verdict", "fix", "culprits")}
-        return json.dumps(formats.REPORT.write(summary | data), indent=1, allow_nan=False)
+        summary = {
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "fix": self.fix,
+            "culprits": self.culprits,
+        }
+        fields = dataclasses.asdict(self)
+        for name in _FIGURES:
+            if fields[name] is not None and not math.isfinite(fields[name]):
+                fields[name] = str(fields[name])
+        return json.dumps(formats.REPORT.write(summary | fields), indent=1, allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
         """Read what `to_json` wrote. Given bytes, it finds their encoding."""
+        if isinstance(text, str):
+            text = text.removeprefix(_BYTE_ORDER_MARK)
         try:
-            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-            data = formats.REPORT.read({**data, "version": data["version"]})
-            return cls(
-                findings=tuple(Finding(**finding) for finding in data["findings"]),
-                float32_layers=list(data["float32_layers"]),
-                scale_window=data["scale_window"] and _window(*data["scale_window"]),
-                layers=tuple(LayerRange(**layer) for layer in data["layers"]),
-                structure=tuple((path, kind) for path, kind in data["structure"]),
-                notes=tuple(data["notes"]),
-                passes=data["passes"],
-                batches=data["batches"],
-                at_risk=data["at_risk"],
-                modes=tuple(data["modes"]),
-                **{name: None if data[name] is None else float(data[name]) for name in _FIGURES},
-            )
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            reason = f"it has no {error} entry" if isinstance(error, KeyError) else error
-            raise ValueError(f"This is not a halfstep report: {reason}.") from error
+            return cls._from_stored(json.loads(text))
+        except KeyError as error:
+            raise ValueError(f"This is not a halfstep report: it has no {error} entry.") from error
+        except (json.JSONDecodeError, UnicodeDecodeError, TypeError) as error:
+            raise ValueError(f"This is not a halfstep report: {error}.") from error
+
+    @classmethod
+    def _from_stored(cls, stored: dict[str, Any]) -> "Report":
+        if not isinstance(stored, dict):
+            raise TypeError(f"it holds a {type(stored).__name__}, and not an object")
+        if "version" not in stored:
+            raise KeyError("version")
+        data = formats.REPORT.read(stored)
+        figures: dict[str, Any] = {name: _figure(data[name]) for name in _FIGURES}
+        window = data["scale_window"]
+        return cls(
+            findings=tuple(Finding(**finding) for finding in data["findings"]),
+            float32_layers=list(data["float32_layers"]),
+            scale_window=_window(*window) if window else None,
+            layers=tuple(LayerRange(**layer) for layer in data["layers"]),
+            structure=tuple((path, kind) for path, kind in data["structure"]),
+            notes=tuple(data["notes"]),
+            passes=data["passes"],
+            batches=data["batches"],
+            at_risk=data["at_risk"],
+            modes=tuple(data["modes"]),
+            **figures,
+        )
 
     def to_html(self) -> str:
         """The report as one self-contained page."""
@@ -83,6 +111,12 @@ class Report(Result):
         return text.plain(self)
 
 
+def _figure(stored: float | str | None) -> float | None:
+    return None if stored is None else float(stored)
+
+
 def _window(low: object, high: object) -> tuple[float, float]:
-    low, high = (checks.number("scale_window", end, 0, math.inf) for end in (low, high))
-    return low, high
+    return (
+        checks.number("scale_window", low, 0, math.inf),
+        checks.number("scale_window", high, 0, math.inf),
+    )

@@ -4,9 +4,8 @@ import dataclasses
 
 from halfstep.diagnosis.findings import FIXES, TITLES, Finding
 from halfstep.diagnosis.plan import Plan, Structure
-from halfstep.diagnosis.ranges import Range
 
-_IMPRECISE = 0.1
+_IMPRECISE = 0.1  # A model in which nothing fails is not called healthy from this error on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,14 +18,6 @@ class LayerRange:
     peak: float
     gradient_typical: float
     gradient_peak: float
-
-    @classmethod
-    def of(cls, path: str, kind: str, values: list[Range], gradients: list[Range]) -> "LayerRange":
-        def span(ranges: list[Range]) -> tuple[float, float]:
-            least = min((r.rms for r in ranges if r.rms), default=0.0)
-            return least, max((r.peak for r in ranges), default=0.0)
-
-        return cls(path, kind, *span(values), *span(gradients))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -58,51 +49,38 @@ class Result:
     @property
     def culprits(self) -> list[str]:
         """The layers where trouble starts, in forward order; failing that, those near the limit."""
-        failing = [f for f in self.findings if f.kind != "near_limit"] or self.findings
-        return list(dict.fromkeys(f.layer for f in failing if f.layer is not None))
-
-    @property
-    def _error(self) -> float:
-        return self.gradient_error or self.output_error or 0.0
+        layers = [finding.layer for finding in self._main_findings if finding.layer is not None]
+        return list(dict.fromkeys(layers))
 
     @property
     def verdict(self) -> str:
         """What is wrong, in one line."""
         if self.ok:
-            if self.float16_share == 0:
-                return "Nothing was found, but no product in this model runs in float16."
-            if (error := self._error) > _IMPRECISE:
-                what = "gradients" if self.gradient_error else "outputs"
-                return (
-                    f"No layer fails, but rounding adds up: {what} are {error:.0%} from float32's."
-                )
-            return "Healthy: this model fits float16 on this data."
-        first = next((f for f in self.findings if f.kind != "near_limit"), self.findings[0])
-        others = len(self.culprits) - 1
+            return self._verdict_without_findings()
+        first = self._main_findings[0]
+        title = TITLES[first.kind]
         place = f" in {first.layer}" if first.layer else ""
-        more = f"{others} more layer{'s' * (others > 1)}"
+        others = len(self.culprits) - 1
         if self.at_risk:
-            what = TITLES[first.kind].lower() + place + f" and {more}" * (others > 0)
-            return f"At risk: float16 works on this data, but may not on other data ({what})."
-        return f"{TITLES[first.kind]}{place}" + f", and trouble in {more}" * (others > 0) + "."
+            risk = title.lower() + place
+            if others > 0:
+                risk += f" and {others} more {_layer_or_layers(others)}"
+            return f"At risk: float16 works on this data, but may not on other data ({risk})."
+        if others > 0:
+            return f"{title}{place}, and trouble in {others} more {_layer_or_layers(others)}."
+        return f"{title}{place}."
 
     @property
     def fix(self) -> str:
         """What to do about it."""
-        if self.ok and self._error > _IMPRECISE:
-            return (
-                "No few layers are to blame: the model magnifies any rounding, as BatchNorm does "
-                "on tiny batches. Diagnose with the batch size that you train with. If this stays, "
-                "compare a short run with float32."
-            )
         if self.ok:
-            return "Nothing to repair." + " Train with a loss scaler." * (self.output_error is None)
+            return self._fix_without_findings()
         if self.float32_layers:
             count = len(self.float32_layers)
             keep = "To be safe, keep" if self.at_risk else "Keep"
             target = "model" if self.structure else "loss_fn"
             return (
-                f"{keep} {count} layer{'s' * (count > 1)} in float32, which was run and works: "
+                f"{keep} {count} {_layer_or_layers(count)} in float32, which was run and works: "
                 f"{target} = halfstep.repair({target}, report)"
             )
         for finding in self.findings:
@@ -118,3 +96,39 @@ class Result:
         if not self.ok and not self.float32_layers:
             raise ValueError(f"This report holds no repair plan. {self.verdict} {self.fix}")
         return Plan(tuple(self.float32_layers), self.structure)
+
+    @property
+    def _main_findings(self) -> list[Finding]:
+        """Being near the limit counts only if nothing else was found."""
+        others = [finding for finding in self.findings if finding.kind != "near_limit"]
+        return others or list(self.findings)
+
+    @property
+    def _error(self) -> float:
+        return self.gradient_error or self.output_error or 0.0
+
+    def _verdict_without_findings(self) -> str:
+        if self.float16_share == 0:
+            return "Nothing was found, but no product in this model runs in float16."
+        if self._error > _IMPRECISE:
+            what = "gradients" if self.gradient_error else "outputs"
+            return (
+                f"No layer fails, but rounding adds up: {what} are {self._error:.0%} from "
+                "float32's."
+            )
+        return "Healthy: this model fits float16 on this data."
+
+    def _fix_without_findings(self) -> str:
+        if self._error > _IMPRECISE:
+            return (
+                "The error builds up across the model, and no small set of float32 layers was "
+                "found that removes it. The model magnifies any rounding, as BatchNorm does on "
+                "tiny batches. Diagnose with the batch size that you train with. If the error "
+                "stays, compare a short run with float32."
+            )
+        has_loss = self.output_error is None
+        return "Nothing to repair. Train with a loss scaler." if has_loss else "Nothing to repair."
+
+
+def _layer_or_layers(count: int) -> str:
+    return "layer" if count == 1 else "layers"

@@ -1,58 +1,90 @@
-"""Which layers play the same part in different blocks.
+"""Finds a layer's twins: the layers that play the same role in other blocks.
 
-What overflows in one block on this batch may overflow in the next block on another.
+What overflows in one block on this batch may overflow in the next block on another. A role is any
+value that twins have in common, and a layer can have several.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from halfstep.diagnosis.trace import Layer
 
-_CONTEXT = 3
+# A run is a layer and so many neighbours on one side. It has to hold so many kinds of layer.
+_NEIGHBOURS = 3
+_LEAST_KINDS = 3
+
+
+class _NumberedName(NamedTuple):
+    """A name such as "block1_in", taken apart into "block#_in" and "1"."""
+
+    template: str
+    number: str
 
 
 def with_twins(layers: dict[str, Layer], paths: Iterable[str]) -> set[str]:
     """These layers, and all that share a role with one of them."""
-    children: dict[str | None, list[Layer]] = defaultdict(list)
+    roles = _roles_by_path(layers)
+    given = set(paths)
+    wanted = {role for path in given for role in roles.get(path, ())}
+    return given | {path for path, own in roles.items() if own & wanted}
+
+
+def _roles_by_path(layers: dict[str, Layer]) -> dict[str, set[Hashable]]:
+    children: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers.values():
-        children[layer.parent].append(layer)
+        if layer.parent is not None:
+            children[layer.parent].append(layer)
     roles: dict[str, set[Hashable]] = defaultdict(set)
     for parent, siblings in children.items():
-        if parent is not None:
-            for path, role in _roles(layers[parent], siblings):
+        for find_roles in (_roles_by_slot, _roles_by_name, _roles_by_neighbours):
+            for path, role in find_roles(layers[parent], siblings):
                 roles[path].add(role)
-    paths = set(paths)
-    wanted = set().union(*(roles[path] for path in paths))
-    return paths | {path for path, own in roles.items() if own & wanted}
+    return roles
 
 
-def _roles(parent: Layer, siblings: list[Layer]) -> Iterator[tuple[str, Hashable]]:
-    kinds = tuple(layer.kind for layer in siblings)
+def _roles_by_slot(parent: Layer, siblings: list[Layer]) -> Iterator[tuple[str, Hashable]]:
+    """Such as the second `Linear` in blocks of one class, or in lists of the same kinds."""
+    block = tuple(layer.kind for layer in siblings) if parent.is_list else parent.kind
+    seen = Counter[str]()
+    for layer in siblings:
+        yield layer.path, (block, layer.kind, seen[layer.kind])
+        seen[layer.kind] += 1
+
+
+def _roles_by_name(parent: Layer, siblings: list[Layer]) -> Iterator[tuple[str, Hashable]]:
+    """For blocks laid out flat, and told by their names: "block1_in", "block1_out", "block2_in"."""
+    names = [_numbered_name(layer) for layer in siblings]
+    templates_by_number = defaultdict(set)
+    for name in names:
+        if name is not None:
+            templates_by_number[name.number].add(name.template)
+    for layer, name in zip(siblings, names, strict=True):
+        # A number stands for a block only if several layers share it.
+        if name is not None and len(templates_by_number[name.number]) > 1:
+            yield layer.path, (parent.path, layer.kind, name.template)
+
+
+def _roles_by_neighbours(parent: Layer, siblings: list[Layer]) -> Iterator[tuple[str, Hashable]]:
+    """For blocks laid out flat in a list, and told by a varied run of layers that recurs."""
+    if not parent.is_list:
+        return
     looks = [(layer.kind, layer.shapes) for layer in siblings]
-    names = [_split(layer) for layer in siblings]
-    templates_of_number = defaultdict(set)
-    for template, number in filter(None, names):
-        templates_of_number[number].add(template)
-
-    for index, (layer, name) in enumerate(zip(siblings, names, strict=True)):
-        # The same slot in blocks of one class, or in lists that hold the same kinds of layer.
-        block = kinds if parent.is_list else parent.kind
-        yield layer.path, (block, layer.kind, kinds[:index].count(layer.kind))
-        # Blocks laid out flat, and told by their names: "block1_in", "block1_out", "block2_in".
-        if name and len(templates_of_number[name[1]]) > 1:
-            yield layer.path, (parent.path, layer.kind, name[0])
-        # Or by a varied run of neighbours that recurs.
-        for side, start in (("before", index - _CONTEXT), ("after", index)):
-            run = tuple(looks[start : start + _CONTEXT + 1]) if start >= 0 else ()
-            if parent.is_list and len({kind for kind, _ in run}) >= _CONTEXT:
+    for index, layer in enumerate(siblings):
+        for side, start in (("before", index - _NEIGHBOURS), ("after", index)):
+            if start < 0:
+                continue
+            run = tuple(looks[start : start + _NEIGHBOURS + 1])
+            if len({kind for kind, _ in run}) >= _LEAST_KINDS:
                 yield layer.path, (parent.path, side, run)
 
 
-def _split(layer: Layer) -> tuple[str, str] | None:
-    """A name that the user chose, as a template and its first number."""
+def _numbered_name(layer: Layer) -> _NumberedName | None:
+    """The layer's name taken apart at its first number, if the user chose one that has a number."""
     match = re.fullmatch(r"(\D*)(\d+)(.*)", layer.name)
-    automatic = re.sub(r"_\d+$|_", "", layer.name).lower() == layer.kind.lower()
-    if not match or automatic or layer.name.isdigit():
+    is_automatic = re.sub(r"_\d+$|_", "", layer.name).lower() == layer.kind.lower()
+    if not match or is_automatic or layer.name.isdigit():
         return None
-    return f"{match[1]}#{match[3]}", match[2]
+    before, number, after = match.groups()
+    return _NumberedName(f"{before}#{after}", number)

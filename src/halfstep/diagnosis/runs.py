@@ -6,86 +6,111 @@ from typing import NamedTuple
 
 from halfstep import _randomness
 from halfstep.diagnosis import blame, lines
-from halfstep.diagnosis.forward import Forward
+from halfstep.diagnosis.comparison import TraceComparison
 from halfstep.diagnosis.trace import Batch, Probe, Trace
 
 Progress = Callable[[str, float | None], None]
 """Takes a description of the pass that is running, and how much of it is done, if known."""
 
+_SAME_RESULT = 0.005  # Kernels that add in no fixed order make two passes differ by less.
 
-class Case(NamedTuple):
+
+class ReferenceRun(NamedTuple):
     """A batch, with its float32 pass in one mode."""
 
     batch: Batch
     full: Trace
-    rewind: Callable[[], None]
+    rewind: Callable[[], None]  # Puts the random generators where that pass found them.
 
 
 class Runs:
-    def __init__(self, probe: Probe, progress: Progress) -> None:
-        self.probe, self._progress = probe, progress
-        self.passes, self.repeatable = 0, True
+    """Makes the passes of one diagnosis. All those over one batch draw the same random numbers.
 
-    @property
-    def _generators(self) -> list[object]:
-        found = [*self.probe.held_objects()]
-        if inspect.isfunction(self.probe.loss_code):
-            names = inspect.getclosurevars(self.probe.loss_code)
-            found += [*names.nonlocals.values(), *names.globals.values()]
-        return found
+    Attributes:
+        passes: How many were made, not counting the evaluation of a model that has a loss.
+        repeatable: Set it to false if the model draws numbers that cannot be replayed. Later
+            comparisons then look only for inf and NaN.
+    """
 
-    def _trace(self, name: str, scale: float, training: bool, events: int = 0) -> Trace:
-        self.passes += training or not self.probe.has_loss
-        title = f"Pass {self.passes}: {name}" + ", in evaluation mode" * (not training)
-        trace: Trace = Trace(
-            scale,
-            training,
-            lambda: self._progress(title, len(trace.events) / events if events else None),
-        )
-        return trace
+    def __init__(self, probe: Probe, progress: Progress | None = None) -> None:
+        self.probe = probe
+        self.passes = 0
+        self.repeatable = True
+        self._progress = progress
 
-    def bookmark(self) -> Callable[[], None]:
-        """Return a function that rewinds every generator within reach to where it is now."""
-        framework, others = self.probe.bookmark_randomness(), _randomness.bookmark(self._generators)
+    def reference(self, batch: Batch, training: bool, watching: bool = True) -> ReferenceRun:
+        """Run a batch in float32. Unless `watching`, nothing is recorded of the layers."""
+        trace = self._new_trace("float32", training)
+        trace.watching = watching
+        reference = ReferenceRun(batch, trace, self.bookmark())
+        self._run(reference, trace, float32=None)
+        return reference
 
-        def rewind() -> None:
-            framework()
-            others()
-
-        return rewind
-
-    def _run(self, case: Case, trace: Trace, float32: Collection[str] | None) -> None:
-        """Each pass over a case draws the same numbers, and the data loader's go on undisturbed."""
-        resume = self.bookmark()
-        try:
-            case.rewind()
-            self.probe.run(case.batch, trace, float32)
-        finally:
-            resume()
-
-    def reference(self, batch: Batch, training: bool, watching: bool = True) -> Case:
-        case = Case(batch, self._trace("float32", 1.0, training), self.bookmark())
-        case.full.watching = watching
-        self._run(case, case.full, None)
-        return case
-
-    def compare(self, case: Case, plan: Collection[str], scale: float) -> Forward:
-        """An exception is one more way in which float16 fails."""
+    def compare(
+        self, reference: ReferenceRun, plan: Collection[str], scale: float
+    ) -> TraceComparison:
+        """Run the batch again in float16, where the model's exception is one more way to fail."""
         name = "trying a repair" if plan else "float16"
-        trace = self._trace(name, scale, case.full.training, len(case.full.events))
+        trace = self._new_trace(name, reference.full.training, scale, len(reference.full.events))
         try:
-            self._run(case, trace, plan)
+            self._run(reference, trace, float32=plan)
         except Exception as error:
             if not blame.is_models_fault(error):
                 raise
             trace.raised = lines.raised(error)
-        forward = Forward(self.probe.layers, case.full, trace)
+        comparison = TraceComparison(self.probe.layers, reference.full, trace)
         if not self.repeatable:
-            forward.drift.comparable = False
-        return forward
+            comparison.drift.comparable = False
+        return comparison
 
-    def is_repeatable(self, case: Case) -> bool:
+    def is_repeatable(self, reference: ReferenceRun) -> bool:
         """Whether float32 agrees with itself. It does not if it draws numbers out of our reach."""
-        self._run(case, again := self._trace("float32 again", 1.0, case.full.training), None)
-        drift = Forward(self.probe.layers, case.full, again).drift
-        return max(drift.result_error, drift.gradient_error or 0.0) < 0.005
+        again = self._new_trace("float32 again", reference.full.training)
+        self._run(reference, again, float32=None)
+        drift = TraceComparison(self.probe.layers, reference.full, again).drift
+        return max(drift.result_error, drift.gradient_error or 0.0) < _SAME_RESULT
+
+    def bookmark(self) -> Callable[[], None]:
+        """Return a function that rewinds every generator within reach to where it is now."""
+        rewind_framework = self.probe.bookmark_randomness()
+        rewind_others = _randomness.bookmark(self._possible_generators())
+
+        def rewind() -> None:
+            rewind_framework()
+            rewind_others()
+
+        return rewind
+
+    def _possible_generators(self) -> list[object]:
+        """All that the layers hold, and all that the loss function refers to."""
+        found = list(self.probe.held_objects())
+        if inspect.isfunction(self.probe.loss_code):
+            variables = inspect.getclosurevars(self.probe.loss_code)
+            found.extend(variables.nonlocals.values())
+            found.extend(variables.globals.values())
+        return found
+
+    def _new_trace(
+        self, name: str, training: bool, scale: float = 1.0, expected_events: int = 0
+    ) -> Trace:
+        """Count a pass, and return an empty trace that reports its progress."""
+        if training or not self.probe.has_loss:
+            self.passes += 1
+        title = f"Pass {self.passes}: {name}"
+        if not training:
+            title += ", in evaluation mode"
+
+        def report_progress(events: int) -> None:
+            if self._progress is not None:
+                self._progress(title, events / expected_events if expected_events else None)
+
+        return Trace(scale, training, report_progress)
+
+    def _run(self, reference: ReferenceRun, trace: Trace, float32: Collection[str] | None) -> None:
+        """Draw the numbers that the reference drew, and let the data loader's go on undisturbed."""
+        resume = self.bookmark()
+        try:
+            reference.rewind()
+            self.probe.run(reference.batch, trace, float32)
+        finally:
+            resume()

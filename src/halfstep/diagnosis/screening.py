@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from halfstep.diagnosis import blame, lines
+from halfstep.diagnosis import blame, hints, lines
 from halfstep.diagnosis.findings import Finding
 from halfstep.diagnosis.ranges import ROUNDS_TO_ZERO, measure
 from halfstep.diagnosis.trace import Layer, Probe, Weight
@@ -127,4 +127,4 @@ def _epsilon_finding(layer: Layer) -> Finding:
     if _has_tiny_epsilon(layer):
         subject = f"Its epsilon, {layer.epsilon:g},"
     detail = f"{subject} is zero in float16, so it fails on an input of zeros."
-    return Finding("epsilon", layer.path, detail + lines.epsilon_hint(lines.of(layer.code)))
+    return Finding("epsilon", layer.path, detail + hints.for_epsilon(lines.of(layer.code)))

@@ -1,234 +1,243 @@
 """The search for a small plan that works. Every plan that it returns was run."""
 
-import collections
 import functools
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
 
 from halfstep.diagnosis import backward, roles
 from halfstep.diagnosis.backward import Window
+from halfstep.diagnosis.comparison import Origin, TraceComparison
 from halfstep.diagnosis.cures import Cures
-from halfstep.diagnosis.findings import Findings
-from halfstep.diagnosis.forward import NEAR_LIMIT, Forward, Origin
-from halfstep.diagnosis.runs import Case, Runs
+from halfstep.diagnosis.cutting import Cutter
+from halfstep.diagnosis.finding_log import FindingLog
+from halfstep.diagnosis.plan_result import CLOSE, DOUBTFUL, PlanResult
+from halfstep.diagnosis.ranges import FLOAT16_MAX
+from halfstep.diagnosis.runs import ReferenceRun, Runs
 from halfstep.diagnosis.trace import ROOT
 
-_MOST_WIDENINGS, _MOST_REFINEMENTS, _MOST_CUTS = 10, 6, 16
+_MOST_WIDENINGS = 10  # The last of them tries the whole model.
+_LOWER_SCALE_BY = 10  # Powers of two, for gradients that overflow where no tap sees them.
 
-_CLOSE = 0.02  # A plan whose gradients are this close to float32's is good.
-_DOUBTFUL = 0.05  # A model in which nothing fails is looked into from here on.
-
-
-class Trial(NamedTuple):
-    """A plan, and how each case went with it."""
-
-    plan: frozenset[str]
-    forwards: list[Forward]
-
-    @property
-    def works(self) -> bool:
-        return not any(f.failures or f.half.gradients_broken for f in self.forwards)
-
-    def distance(self, forward: Forward) -> float:
-        """Of the gradients from float32's or, where there are none, of the result."""
-        drift, has_gradients = forward.drift, any(f.full.weight_gradients for f in self.forwards)
-        return drift.comparable * (
-            (drift.gradient_error or 0) if has_gradients else drift.result_error
-        )
-
-    @property
-    def error(self) -> float:
-        return max(map(self.distance, self.forwards))
-
-    @property
-    def float16_share(self) -> float:
-        counts = self.forwards[0].half.multiply_adds
-        if total := counts.total():
-            return sum(count for (_, half), count in counts.items() if half) / total
-        return float(any(event.half for event in self.forwards[0].half.events))
+_MOST_REFINEMENTS = 6
+_CURES_PER_SUSPECT = 3
+_LEAST_GAIN = 3  # A refinement has to divide the error by this.
+_LEAST_SHARE_KEPT = 0.6  # Of the float16 multiply-adds, if the error was tolerable already.
 
 
 class Search:
-    """The number of passes does not grow with the depth of the model."""
+    """Finds a plan, and adds what it learns on the way to the findings.
 
-    def __init__(self, runs: Runs, cases: list[Case], first: Trial, findings: Findings) -> None:
-        self._runs, self._cases, self._first, self._findings = runs, cases, first, findings
-        self._layers, self._cures = runs.probe.layers, Cures(runs.probe)
-        self._windows = backward.layer_windows(self._layers, [case.full for case in cases])
-        self._ceiling = Window()  # Lowered if a backward pass overflows within the others.
+    It has three stages. Widening adds layers until nothing fails. Refining adds layers that bring
+    the gradients closer to float32's. Cutting takes out those that were added in vain. The number
+    of passes does not grow with the depth of the model.
+
+    Args:
+        runs: Makes the passes.
+        references: The float32 runs that each plan is compared with.
+        unrepaired: How those went in float16, with the model as it is.
+        findings: Where to add what is found.
+    """
+
+    def __init__(
+        self,
+        runs: Runs,
+        references: list[ReferenceRun],
+        unrepaired: PlanResult,
+        findings: FindingLog,
+    ) -> None:
+        self._runs = runs
+        self._references = references
+        self._unrepaired = unrepaired
+        self._findings = findings
+        self._layers = runs.probe.layers
+        self._cures = Cures(runs.probe)
+        self._windows = backward.layer_windows(self._layers, [run.full for run in references])
+        self._ceiling = Window()  # Lowered if a backward pass overflows within the layers' windows.
+
+    def best(self, wanted: set[str]) -> PlanResult | None:
+        """The best plan that holds the `wanted` layers, or `None` if none was found to work."""
+        needed = self._with_twins(wanted | self._predicted())
+        result, plans_tried = self._widened(self._unrepaired, needed)
+        if result is None:
+            return None
+        misfits = self._misfits(result)
+        if misfits:
+            needed |= self._with_twins(misfits)
+            result, _ = self._widened(result, needed | result.plan)
+            if result is None:
+                return None
+        refined = self._refined(result)
+        if plans_tried <= 1 and refined is result:  # No cure was added in vain.
+            return result
+        return self._cut(refined, needed)
+
+    def window(self, plan: Collection[str]) -> Window:
+        """The loss scales that suit all the layers that the plan leaves in float16."""
+        return Window.common([self._ceiling, *self._float16_windows(plan).values()])
 
     @functools.cached_property
-    def halves(self) -> set[str]:
+    def float16_layers(self) -> set[str]:
         """The layers that compute in float16, or might have if the pass had got as far."""
         found = {path for path, layer in self._layers.items() if layer.casts_inputs}
-        for forward in self._first.forwards:
-            exits = [event for event in forward.half.events if not event.entering]
+        for comparison in self._unrepaired.comparisons:
+            exits = [event for event in comparison.half.events if not event.entering]
             found |= {event.path for event in exits if event.half}
-            found |= {event.path for event in forward.full.events} - {e.path for e in exits}
+            finished = {event.path for event in exits}
+            found |= {event.path for event in comparison.full.events} - finished
         for path, layer in reversed(self._layers.items()):
             if path in found and layer.parent:
                 found.add(layer.parent)
         return found
 
-    def window(self, plan: Collection[str]) -> Window:
-        return Window.common([self._ceiling, *self._half_windows(plan).values()])
-
-    def _half_windows(self, plan: Collection[str]) -> dict[str, Window]:
-        halves = self.halves - self._cures.reach(plan)
-        return {path: window for path, window in self._windows.items() if path in halves}
+    def _float16_windows(self, plan: Collection[str]) -> dict[str, Window]:
+        in_float16 = self.float16_layers - self._cures.covered_by(plan)
+        return {path: window for path, window in self._windows.items() if path in in_float16}
 
     def _with_twins(self, plan: Collection[str]) -> set[str]:
-        return {*plan} | roles.with_twins(self._layers, plan) & self.halves
+        twins = roles.with_twins(self._layers, plan) & self.float16_layers
+        return set(plan) | twins
 
-    def _try(self, plan: Collection[str]) -> Trial:
-        scale, pins = self.window(plan).scale, self._cures.shortest(plan)
-        return Trial(frozenset(plan), [self._runs.compare(c, pins, scale) for c in self._cases])
+    def _try(self, plan: Collection[str]) -> PlanResult:
+        """Run every batch under the plan."""
+        scale = self.window(plan).scale
+        pins = self._cures.shortest(plan)
+        comparisons = [self._runs.compare(reference, pins, scale) for reference in self._references]
+        return PlanResult(frozenset(plan), comparisons)
 
-    def best(self, wanted: set[str]) -> Trial | None:
-        """Start from `wanted` and what the float32 ranges call for."""
-        foreseen = self._with_twins(self._foreseen(wanted))
-        trial, count = self._widened(self._first, foreseen)
-        if trial and (misfits := self._misfits(trial)):
-            foreseen |= self._with_twins(misfits)
-            trial = self._widened(trial, foreseen | trial.plan)[0]
-        if trial is None:
-            return None
-        refined = self._refined(trial)
-        return self._cut(refined, foreseen) if count > 1 or refined is not trial else trial
-
-    def _foreseen(self, plan: set[str]) -> set[str]:
-        for forward in self._first.forwards:
+    def _predicted(self) -> set[str]:
+        """The layers that float32's ranges call for, before any plan is tried."""
+        plan: set[str] = set()
+        for comparison in self._unrepaired.comparisons:
             # Statistics that are still settling make large values in evaluation. They will pass.
-            if self._runs.probe.has_loss and not (forward.full.training or forward.failures):
+            is_evaluation = self._runs.probe.has_loss and not comparison.full.training
+            if is_evaluation and not comparison.failures:
                 continue
-            for origin in forward.predicted():
-                self._findings.add_origin(origin, forward)
-                plan |= self._cures.next(forward, origin, ())
-            plan.update(carriers := [*forward.carriers()])
-            if carriers and not self._findings and not forward.failures:
-                self._findings.add(
-                    "near_limit", carriers[0], "Its input is over 25% of float16's limit."
-                )
+            for origin in comparison.predicted():
+                self._findings.add_origin(origin, comparison)
+                plan |= self._cures.smallest_beyond((), comparison, origin)
+            carriers = comparison.carriers()
+            plan.update(carriers)
+            if carriers and not self._findings and not comparison.failures:
+                detail = "Its input is over 25% of float16's limit."
+                self._findings.add("near_limit", carriers[0], detail)
         return plan
 
-    def _misfits(self, trial: Trial) -> set[str]:
+    def _misfits(self, result: PlanResult) -> set[str]:
         """If no scale suits all layers, and some were seen to starve, the fewest to take out."""
-        windows, high = self._half_windows(trial.plan), self.window(trial.plan).high
-        starved = {path for forward in trial.forwards for path in forward.drift.starved()}
-        for path in windows.keys() - starved:
-            self._windows[path] = windows[path] = Window(
-                min(windows[path].low, high), windows[path].high
-            )
-        misfits = backward.misfits(windows)
+        highest = self.window(result.plan).high
+        starved = {path for comparison in result.comparisons for path in comparison.drift.starved()}
+        for path, window in self._float16_windows(result.plan).items():
+            if path not in starved:  # It did well enough, whatever its window foretold.
+                self._windows[path] = window._replace(low=min(window.low, highest))
+
+        misfits = backward.misfits(self._float16_windows(result.plan))
         for path, kind in misfits.items():
-            low, high = windows[path]
+            low, high = self._windows[path]
             bound = f"2**{high} or less" if kind == "gradient_overflow" else f"2**{low} or more"
             detail = f"Its gradients need a loss scale of {bound}, which does not suit the rest."
             self._findings.add(kind, path, detail)
-        return {*misfits}
+        return set(misfits)
 
-    def _widened(self, trial: Trial, plan: set[str]) -> tuple[Trial | None, int]:
+    def _widened(self, result: PlanResult, plan: set[str]) -> tuple[PlanResult | None, int]:
         """Widen the plan by what is seen to fail, until it works. Also count the plans tried."""
-        for count in range(_MOST_WIDENINGS + 1):
-            if trial.works and plan <= trial.plan:
-                return trial, count
-            ceiling = self._ceiling
-            plan = self._with_twins(plan | self._cures_for(trial, plan))
-            if count == _MOST_WIDENINGS - 1:
-                plan = self._cures.inside({ROOT})
-            if plan == trial.plan and ceiling == self._ceiling:
-                break
-            trial = self._try(plan)
-        return None, count
+        plans_tried = 0
+        while not (result.works and plan <= result.plan):
+            if plans_tried > _MOST_WIDENINGS:
+                return None, plans_tried
+            faults = _forward_faults(result)
+            scale_was_lowered = False
+            if not faults and plan <= result.plan:  # Then it is the backward pass that fails.
+                scale_was_lowered = self._lower_ceiling(plan)
+                if not scale_was_lowered:
+                    faults = _backward_faults(result)
+            plan = self._with_twins(plan | self._cures_for(faults, result))
+            if plans_tried == _MOST_WIDENINGS - 1:
+                plan = self._cures.with_contents({ROOT})
+            if plan == result.plan and not scale_was_lowered:
+                return None, plans_tried
+            result = self._try(plan)
+            plans_tried += 1
+        return result, plans_tried
 
-    def _cures_for(self, trial: Trial, planned: set[str]) -> set[str]:
-        faults = [(forward, origin) for forward in trial.forwards for origin in forward.failures]
-        if not faults and planned <= trial.plan:
-            # Gradients inside a layer, which no tap sees, can be larger than those at its ends.
-            window = self.window(planned)
-            if self._ceiling == Window() and window.high - 10 >= window.low:
-                self._ceiling = Window(high=window.high - 10)
-                return set()
-            faults = [(f, f.broken_gradient()) for f in trial.forwards if f.half.gradients_broken]
+    def _lower_ceiling(self, plan: set[str]) -> bool:
+        """Lower the scale of all later passes, once, if there is room. Return whether it did.
+
+        Gradients inside a layer, which no tap sees, can be larger than those at its ends.
+        """
+        window = self.window(plan)
+        lowered = window.high - _LOWER_SCALE_BY
+        if self._ceiling != Window() or lowered < window.low:
+            return False
+        self._ceiling = Window(high=lowered)
+        return True
+
+    def _cures_for(
+        self, faults: list[tuple[TraceComparison, Origin]], failed: PlanResult
+    ) -> set[str]:
+        """The next cure for each fault. The faults that are the model's own become findings."""
         cures: set[str] = set()
-        for forward, origin in faults:
-            if trial is self._first or not self._comes_of_the_plan(origin, forward):
-                self._findings.add_origin(origin, forward)
-            cures |= self._cures.next(forward, origin, trial.plan)
+        for comparison, origin in faults:
+            if failed is self._unrepaired or not self._comes_of_the_plan(origin):
+                self._findings.add_origin(origin, comparison)
+            cures |= self._cures.smallest_beyond(failed.plan, comparison, origin)
         return cures
 
-    def _comes_of_the_plan(self, origin: Origin, forward: Forward) -> bool:
+    def _comes_of_the_plan(self, origin: Origin) -> bool:
         """A repaired layer hands on large values, and in a dtype that the next may refuse."""
-        first_raised = any(f.half.raised for f in self._first.forwards)
-        return origin.input_peak > 4 * NEAR_LIMIT or (origin.kind == "raises" and not first_raised)
+        raised_before = any(each.half.raised for each in self._unrepaired.comparisons)
+        is_new_exception = origin.kind == "raises" and not raised_before
+        return origin.input_peak > FLOAT16_MAX or is_new_exception
 
-    def _refined(self, trial: Trial) -> Trial:
+    def _refined(self, result: PlanResult) -> PlanResult:
         """Where precision drains away, keep a cure only if it is seen to help."""
-        tried = set[frozenset[str]]()
-        while trial.error > (_CLOSE if self._findings else _DOUBTFUL):
-            forward = max(trial.forwards, key=trial.distance)
-            options = (
-                (origin, plan)
-                for origin in forward.suspects()
-                for cure in [*filter(None, self._cures.local(forward, origin))][:3]
-                if (plan := frozenset(self._with_twins(trial.plan | cure)))
-                not in {*tried, trial.plan}
-            )
-            if len(tried) == _MOST_REFINEMENTS or (option := next(options, None)) is None:
+        tried: set[frozenset[str]] = set()
+        for _ in range(_MOST_REFINEMENTS):
+            tolerated = CLOSE if self._findings else DOUBTFUL
+            if not result.error > tolerated:
                 break
-            tried.add(option[1])
-            better = self._try(option[1])
-            is_worth_it = (
-                trial.error > _DOUBTFUL or better.float16_share > 0.6 * trial.float16_share
-            )
-            if better.works and better.error < trial.error / 3 and is_worth_it:
-                self._findings.add_origin(option[0], forward)
-                trial = better
-        return trial
+            comparison = result.worst
+            refinement = next(self._refinements(result.plan, comparison, tried), None)
+            if refinement is None:
+                break
+            origin, plan = refinement
+            tried.add(plan)
+            candidate = self._try(plan)
+            if _is_worth_it(candidate, result):
+                self._findings.add_origin(origin, comparison)
+                result = candidate
+        return result
 
-    def _cut(self, trial: Trial, needed: set[str]) -> Trial:
+    def _refinements(
+        self, plan: frozenset[str], comparison: TraceComparison, tried: set[frozenset[str]]
+    ) -> Iterator[tuple[Origin, frozenset[str]]]:
+        """The wider plans that have not been tried, each with the suspect that it is meant for."""
+        for origin in comparison.suspects():
+            cures = [cure for cure in self._cures.nearby(comparison, origin) if cure]
+            for cure in cures[:_CURES_PER_SUSPECT]:
+                wider = frozenset(self._with_twins(plan | cure))
+                if wider != plan and wider not in tried:
+                    yield origin, wider
+
+    def _cut(self, result: PlanResult, needed: set[str]) -> PlanResult:
         """Give back to float16 what cures that did not help have left in the plan."""
-        limit, cuts = max(1.25 * trial.error, _CLOSE / 2), 0
-        pending = collections.deque([self._by_role(self._cures.shortest(trial.plan) - needed)])
 
-        def accepts(plan: set[str]) -> bool:
-            nonlocal trial, cuts
-            cuts += 1
-            smaller = self._try(plan) if plan else self._first
-            if good := smaller.works and smaller.error <= limit:
-                trial = smaller
-            return good
+        def run(plan: Collection[str]) -> PlanResult:
+            return self._try(plan) if plan else self._unrepaired
 
-        while pending and cuts < _MOST_CUTS:
-            if groups := pending.popleft():
-                pending += self._cut_groups(groups, trial.plan, needed, accepts)
-        return trial
+        return Cutter(self._runs.probe, run, result, needed).smallest()
 
-    def _cut_groups(
-        self,
-        groups: list[set[str]],
-        plan: frozenset[str],
-        needed: set[str],
-        accepts: Callable[[set[str]], bool],
-    ) -> list[list[set[str]]]:
-        """Try without these groups, or else with only what is inside them. Return what is next."""
-        paths = set().union(*groups)
-        rest = (plan - self._cures.reach(paths)) | needed
-        if accepts({*rest}):
-            return []
-        if len(groups) > 1:
-            return [groups[: len(groups) // 2], groups[len(groups) // 2 :]]
-        children = {p for p, x in self._layers.items() if x.parent in paths} & self._cures.reach(
-            paths
-        )
-        opens = children - needed and accepts({*rest, *children})
-        return [self._by_role(children - needed)] if opens else []
 
-    def _by_role(self, paths: set[str]) -> list[set[str]]:
-        """In groups that stay or go together, with those that hold a product first."""
-        counted = {path for f in self._first.forwards for path, _ in f.full.multiply_adds}
-        groups: list[set[str]] = []
-        for path in filter(paths.__contains__, self._layers):
-            if not any(path in group for group in groups):
-                groups.append(roles.with_twins(self._layers, {path}) & paths)
-        return sorted(groups, key=lambda group: not self._cures.inside(group) & counted)
+def _forward_faults(result: PlanResult) -> list[tuple[TraceComparison, Origin]]:
+    return [(each, origin) for each in result.comparisons for origin in each.failures]
+
+
+def _backward_faults(result: PlanResult) -> list[tuple[TraceComparison, Origin]]:
+    broken = [each for each in result.comparisons if each.half.gradients_broken]
+    return [(each, each.broken_gradient()) for each in broken]
+
+
+def _is_worth_it(candidate: PlanResult, current: PlanResult) -> bool:
+    """Whether a wider plan is so much more precise that it pays for what it takes from float16."""
+    if not (candidate.works and candidate.error < current.error / _LEAST_GAIN):
+        return False
+    is_cheap = candidate.float16_share > _LEAST_SHARE_KEPT * current.float16_share
+    return is_cheap or current.error > DOUBTFUL

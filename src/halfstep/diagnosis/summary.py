@@ -7,22 +7,23 @@ from halfstep.diagnosis.result import Result
 
 
 def figures(report: Result) -> Iterator[tuple[str, str]]:
+    """The label and the text of each figure that the report has."""
     repaired = ", repaired" if report.float32_layers else ""
-    losses = {
-        "Loss in float32": report.float32_loss,
-        "Loss in float16": report.float16_loss,
-        "Loss in float16, repaired": report.repaired_loss,
-    }
-    yield from ((name, f"{loss:.6g}") for name, loss in losses.items() if loss is not None)
-    if report.gradient_error is not None:
-        yield f"Gradient error{repaired}", f"{report.gradient_error:.2%}"
-    if report.output_error is not None:
-        yield f"Output error{repaired}", f"{report.output_error:.2%}"
-    if report.float16_share is not None:
-        yield f"Multiply-adds in float16{repaired}", f"{report.float16_share:.0%}"
+    rows = [
+        ("Loss in float32", report.float32_loss, ".6g"),
+        ("Loss in float16", report.float16_loss, ".6g"),
+        ("Loss in float16, repaired", report.repaired_loss, ".6g"),
+        (f"Gradient error{repaired}", report.gradient_error, ".2%"),
+        (f"Output error{repaired}", report.output_error, ".2%"),
+        (f"Multiply-adds in float16{repaired}", report.float16_share, ".0%"),
+    ]
+    for label, value, number_format in rows:
+        if value is not None:
+            yield label, format(value, number_format)
     if report.scale_window:
-        low, high = (f"2**{math.log2(scale):.0f}" for scale in report.scale_window)
-        yield f"Loss scales that work{repaired}", f"{low} to {high}"
+        low, high = map(math.log2, report.scale_window)
+        yield f"Loss scales that work{repaired}", f"2**{low:.0f} to 2**{high:.0f}"
     if report.batches:
-        batches = f"{report.batches} batch{'es' * (report.batches > 1)}"
-        yield "Tried", f"{batches}, in {' and '.join(report.modes)} mode"
+        noun = "batch" if report.batches == 1 else "batches"
+        modes = " and ".join(report.modes)
+        yield "Tried", f"{report.batches} {noun}, in {modes} mode"

@@ -16,14 +16,19 @@ Batch: TypeAlias = Any
 """One batch, as the user's loss function takes it."""
 
 ROOT = "<model>"
+"""The path of the outermost layer."""
+
 LOSS = "<loss>"
+"""What stands for a path in the loss function, outside every layer."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
+    """What the diagnosis knows of a layer, in any framework."""
+
     path: str
     name: str
-    kind: str
+    kind: str  # The name of its class.
     parent: str | None
     is_leaf: bool
     is_list: bool  # A container whose class says nothing about what it holds.
@@ -34,10 +39,10 @@ class Layer:
 
 
 def smallest_epsilon(layer: object) -> float | None:
-    settings = (value for name, value in vars(layer).items() if "eps" in name.lower())
-    return min(
-        (value for value in settings if isinstance(value, float) and value > 0), default=None
-    )
+    """For `Layer.epsilon`, from a framework's own layer."""
+    settings = [value for name, value in vars(layer).items() if "eps" in name.lower()]
+    positive = [value for value in settings if isinstance(value, float) and value > 0]
+    return min(positive, default=None)
 
 
 class Weight(NamedTuple):
@@ -60,13 +65,18 @@ class Site(NamedTuple):
     """One operation in the user's code, for a front end that watches operations and not layers."""
 
     operation: str
-    line: str
-    source: str
+    line: str  # As "file.py:12".
+    source: str  # The code on that line.
     steps: tuple[int, ...]  # Of the scans around it.
 
     def __str__(self) -> str:
-        steps = f", at index {', '.join(map(str, self.steps))} of its scan," if self.steps else ""
-        return f"`{self.operation}`{steps}" + f" at {self.line}" * bool(self.line)
+        text = f"`{self.operation}`"
+        if self.steps:
+            indices = ", ".join(map(str, self.steps))
+            text += f", at index {indices} of its scan,"
+        if self.line:
+            text += f" at {self.line}"
+        return text
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,37 +92,58 @@ class Event:
     gradients: dict[int, Range] = dataclasses.field(default_factory=dict)  # By place in `values`.
 
     @property
+    def next_scope(self) -> "Event | None":
+        """The entry of the layer that runs next: the one entered, or the one returned to."""
+        if self.entering:
+            return self
+        return self.scope.scope if self.scope else None
+
+    # Each of these is what `Range` says, of all the event's tensors together.
+
+    @property
     def peak(self) -> float:
-        return max((r.peak for r in self.values), default=0.0)
+        return max((value.peak for value in self.values), default=0.0)
 
     @property
     def broken(self) -> bool:
-        return any(r.broken for r in self.values)
+        return any(value.broken for value in self.values)
+
+    @property
+    def masked_inf(self) -> bool:
+        return any(value.masked_inf for value in self.values)
 
     @property
     def half(self) -> bool:
-        return any(r.half for r in self.values)
+        return any(value.half for value in self.values)
 
     @property
     def whole(self) -> bool:
-        return any(r.whole for r in self.values)
+        return any(value.whole for value in self.values)
 
 
 class Raised(NamedTuple):
     """An exception that ended a pass."""
 
     message: str
-    line: str | None  # The user's own that led to it.
-    source: str = ""
+    line: str | None  # The user's own that led to it, as "file.py:12".
+    source: str = ""  # The code on that line.
 
 
 class Trace:
-    """One forward pass and, in training, one backward. Gradients are times `scale`."""
+    """The record of one forward pass and, in training, one backward. A probe fills it in.
+
+    Args:
+        scale: The loss scale. The recorded gradients are times this.
+        training: Whether the pass is in training mode.
+        on_event: Called after each event, with their number so far.
+    """
 
     def __init__(
-        self, scale: float, training: bool = True, on_event: Callable[[], None] = lambda: None
+        self, scale: float, training: bool = True, on_event: Callable[[int], None] | None = None
     ) -> None:
-        self.scale, self.training, self._on_event = scale, training, on_event
+        self.scale = scale
+        self.training = training
+        self.watching = True  # If not, only the loss and the weights' gradients are wanted.
         self.events: list[Event] = []
         self.loss: float | None = None
         self.outputs: list[Range] = []  # Of a model that has no loss.
@@ -120,9 +151,9 @@ class Trace:
         self.multiply_adds = collections.Counter[tuple[str, bool]]()  # By layer, and if in float16.
         self.raised: Raised | None = None
         self.narrow_at: str | None = None  # Where a float32 pass could not be kept to float32.
-        self.watching = True  # If not, only the loss and the weights' gradients are wanted.
-        self.drew = False  # For `Event.random`.
-        self._open: list[Event] = []
+        self._on_event = on_event
+        self._drew_by_dtype = False  # Since the last event.
+        self._open: list[Event] = []  # The entries of the layers that have not returned yet.
 
     @property
     def scope(self) -> Event | None:
@@ -131,41 +162,64 @@ class Trace:
 
     @property
     def path(self) -> str:
+        """That of the layer that is running, or that raised."""
         return self._open[-1].path if self._open else LOSS
-
-    def enter(self, path: str, site: Site | None = None) -> Event:
-        self._open.append(self._add(Event(path, True, self.scope, self.drew, site)))
-        return self._open[-1]
-
-    def leave(self, path: str) -> Event:
-        while (entry := self._open.pop()).path != path:  # A layer may catch another's exception.
-            pass
-        return self._add(Event(path, False, entry, self.drew, entry.site))
-
-    def _add(self, event: Event) -> Event:
-        self.events.append(event)
-        self.drew = False
-        self._on_event()
-        return event
-
-    def count_product(self, multiply_adds: int, half: bool) -> None:
-        self.multiply_adds[self.path, half] += multiply_adds
 
     @property
     def result_broken(self) -> bool:
-        return any(r.broken for r in self.outputs) or not math.isfinite(self.loss or 0.0)
+        """Whether the loss, or else an output, is not finite."""
+        if self.loss is not None and not math.isfinite(self.loss):
+            return True
+        return any(output.broken for output in self.outputs)
 
     @property
     def gradients_broken(self) -> bool:
-        return any(r.broken for r in self.weight_gradients.values())
+        """Whether any weight's gradient is not finite."""
+        return any(gradient.broken for gradient in self.weight_gradients.values())
 
-    def matched(self, other: "Trace") -> list[tuple[Event, Event]]:
-        """Each event with its counterpart: the same call of the same layer in `other`."""
-        queues: dict[tuple[str, bool], list[Event]] = {}
-        for event in reversed(other.events):
-            queues.setdefault((event.path, event.entering), []).append(event)
-        found = ((e, queues.get((e.path, e.entering))) for e in self.events)
-        return [(event, queue.pop()) for event, queue in found if queue]
+    def enter(self, path: str, site: Site | None = None) -> Event:
+        """Record that a layer is called. The caller adds its inputs to the event."""
+        event = self._add_event(path, entering=True, scope=self.scope, site=site)
+        self._open.append(event)
+        return event
+
+    def leave(self, path: str) -> Event:
+        """Record that a layer returns. The caller adds its outputs to the event."""
+        entry = self._open.pop()
+        while entry.path != path:  # A layer may catch the exception of one that it called.
+            entry = self._open.pop()
+        return self._add_event(path, entering=False, scope=entry, site=entry.site)
+
+    def count_product(self, multiply_adds: int, half: bool) -> None:
+        """Record a product or a convolution of the layer that is running."""
+        self.multiply_adds[self.path, half] += multiply_adds
+
+    def note_unmatched_draw(self) -> None:
+        """Record that random numbers were drawn which a pass in another dtype would not draw."""
+        self._drew_by_dtype = True
+
+    def counterparts_in(self, other: "Trace") -> dict[Event, Event]:
+        """For each event that has one, the same call of the same layer in `other`."""
+        unmatched: dict[tuple[str, bool], collections.deque[Event]]
+        unmatched = collections.defaultdict(collections.deque)
+        for event in other.events:
+            unmatched[event.path, event.entering].append(event)
+        counterparts = {}
+        for event in self.events:
+            candidates = unmatched[event.path, event.entering]
+            if candidates:
+                counterparts[event] = candidates.popleft()
+        return counterparts
+
+    def _add_event(
+        self, path: str, entering: bool, scope: Event | None, site: Site | None
+    ) -> Event:
+        event = Event(path, entering, scope, random=self._drew_by_dtype, site=site)
+        self.events.append(event)
+        self._drew_by_dtype = False
+        if self._on_event is not None:
+            self._on_event(len(self.events))
+        return event
 
 
 class Probe(abc.ABC):

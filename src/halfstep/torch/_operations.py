@@ -83,7 +83,8 @@ class _Watching(_compat.TorchDispatchMode):
             result = func(*_widened(args), **_widened(kwargs))
             return map_arrays(lambda x: x.to(dtype) if x.is_floating_point() else x, result)
         is_fused = name.startswith(_FUSED_WITH_DROPOUT) and not name.endswith("cpu")
-        self._trace.drew |= is_fused and self._trace.training
+        if is_fused and self._trace.training:
+            self._trace.note_unmatched_draw()
         return func(*args, **kwargs)
 
 
