@@ -27,8 +27,11 @@ __all__ = [
     "repair",
 ]
 
+_FRONT_ENDS = ("jax", "keras", "lightning", "torch", "transformers")
+
 
 def __getattr__(name: str) -> _types.ModuleType:
-    if name in ("jax", "keras", "lightning", "torch", "transformers"):
+    """Import a front end, and so its framework, when it is first used."""
+    if name in _FRONT_ENDS:
         return _importlib.import_module(f"halfstep.{name}")
     raise AttributeError(f"module 'halfstep' has no attribute {name!r}")

@@ -1,14 +1,16 @@
 """`diagnose` and `repair`: hand a model to the front end that knows its framework."""
 
+import enum
 import importlib
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from halfstep.core import checks
 from halfstep.diagnosis import batches
 from halfstep.diagnosis.analysis import Analysis
+from halfstep.diagnosis.batches import Batches
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
 from halfstep.diagnosis.runs import Progress
@@ -17,14 +19,20 @@ from halfstep.diagnosis.trace import Batch
 Model = TypeVar("Model")
 
 
-class _Default(int):
-    """A limit that the user did not give, and that therefore leaves a list of batches whole."""
+class _Default(enum.Enum):
+    """Stands for an argument that the user did not give."""
+
+    MAX_BATCHES = 8  # Of an iterator or a loader. A list is then tried whole.
 
 
-def _front_end(model: object) -> str:
-    packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
-    # On the PyTorch backend a Keras model is a module too.
-    return next((name for name in ("keras", "torch") if name in packages), "jax")
+class _Subject(NamedTuple):
+    """What is to be diagnosed, as the user gave it or as a trainer holds it."""
+
+    model: object
+    batch: Batch
+    loss_fn: Callable[..., object] | None
+    state: object
+    key: object
 
 
 def diagnose(
@@ -32,7 +40,7 @@ def diagnose(
     batch: Batch = None,
     loss_fn: Callable[..., object] | None = None,
     *,
-    max_batches: int | None = _Default(8),
+    max_batches: int | _Default | None = _Default.MAX_BATCHES,
     state: object = None,
     key: object = None,
     progress: Progress | None = None,
@@ -50,42 +58,28 @@ def diagnose(
         loss_fn: For PyTorch and JAX, `loss_fn(model, batch)`, as the trainers take. For Keras, a
             loss as `compile` takes, by default the compiled one, or `loss_fn(model, batch)` with
             one of those argument names. With no loss, outputs are compared, in evaluation mode.
-        max_batches: How many batches to take from an iterator or a loader; `None` for all. A list
-            is tried whole, unless this is given.
+        max_batches: How many batches to take from an iterator or a loader; 8 by default, and
+            `None` for all. A list is tried whole, unless this is given.
         state: For a JAX `loss_fn` that takes one, as the trainer's may.
         key: Likewise. By default it is given a key of halfstep's choosing.
         progress: Called now and then with the pass that is running, and the share of it that is
             done, or `None`.
     """
-    if subject := getattr(type(model), "_halfstep_subject", None):
-        model, own_loss_fn, state, key = subject(model)
-        loss_fn = loss_fn or own_loss_fn
-    if any(cls.__module__ == "transformers.trainer" for cls in type(model).__mro__):
-        batch = model.get_train_dataloader() if batch is None else batch  # type: ignore[attr-defined]
-        model, own_loss_fn = importlib.import_module(
-            "halfstep.integrations.transformers_loss"
-        ).subject_of(model)
-        loss_fn = loss_fn or own_loss_fn
+    given = _Subject(model, batch, loss_fn, state, key)
+    model, batch, loss_fn, state, key = _out_of_trainer(given)
     if batch is None:
         raise TypeError("`diagnose` needs a batch. Only a Transformers trainer brings its own.")
     front_end = _front_end(model)
     if front_end == "keras" and hasattr(loss_fn, "shape"):  # Called like `fit`, with x and y.
-        batch, loss_fn = (batch, loss_fn), None
-    if (
-        front_end != "keras"
-        and not callable(loss_fn)
-        and (loss_fn is not None or front_end == "jax")
-    ):
-        raise TypeError(
-            "`diagnose` takes the whole batch as one argument, and then `loss_fn(model, batch)`, "
-            "which returns the loss: diagnose(model, (x, y), loss_fn). Received: a "
-            f"{type(model).__name__}, and a {type(loss_fn).__name__} as `loss_fn`"
-        )
-    limit = None if max_batches is None else checks.count("max_batches", max_batches, 1)
-    readings = batches.readings(batch, limit, None if isinstance(max_batches, _Default) else limit)
-    module = importlib.import_module(f"halfstep.{front_end}._probe")
-    extras = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
-    return Analysis(module.ModelProbe(model, loss_fn, **extras), progress).report(readings)
+        batch = (batch, loss_fn)
+        loss_fn = None
+    _check_loss_fn(front_end, model, loss_fn)
+    readings = _readings(batch, max_batches)
+
+    extras = {name: value for name, value in (("state", state), ("key", key)) if value is not None}
+    probes = importlib.import_module(f"halfstep.{front_end}._probe")
+    probe = probes.ModelProbe(model, loss_fn, **extras)
+    return Analysis(probe, progress).report(readings)
 
 
 def repair(
@@ -116,7 +110,51 @@ def repair(
     return model if repaired is None else repaired
 
 
-def _plan_in(report: object) -> Plan:
+def _front_end(model: object) -> str:
+    """The name of the front end for a model. Parameters and functions of any kind are JAX's."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
+    if "keras" in packages:  # On the PyTorch backend a Keras model is a module too.
+        return "keras"
+    return "torch" if "torch" in packages else "jax"
+
+
+def _out_of_trainer(given: _Subject) -> _Subject:
+    """If the model is a trainer, what it trains. A batch or loss that the user gave stays."""
+    trainer: Any = given.model
+    subject_of = getattr(type(trainer), "_halfstep_subject", None)
+    if subject_of is not None:
+        model, loss_fn, state, key = subject_of(trainer)
+        return _Subject(model, given.batch, given.loss_fn or loss_fn, state, key)
+    if any(cls.__module__ == "transformers.trainer" for cls in type(trainer).__mro__):
+        batch = trainer.get_train_dataloader() if given.batch is None else given.batch
+        integration = importlib.import_module("halfstep.integrations.transformers_loss")
+        model, loss_fn = integration.subject_of(trainer)
+        return given._replace(model=model, batch=batch, loss_fn=given.loss_fn or loss_fn)
+    return given
+
+
+def _check_loss_fn(front_end: str, model: object, loss_fn: object) -> None:
+    """Keras takes a loss in many forms, PyTorch a function or none, and JAX only a function."""
+    if front_end == "keras" or callable(loss_fn):
+        return
+    if front_end == "torch" and loss_fn is None:
+        return
+    raise TypeError(
+        "`diagnose` takes the whole batch as one argument, and then `loss_fn(model, batch)`, "
+        "which returns the loss: diagnose(model, (x, y), loss_fn). Received: a "
+        f"{type(model).__name__}, and a {type(loss_fn).__name__} as `loss_fn`"
+    )
+
+
+def _readings(batch: Batch, max_batches: int | _Default | None) -> list[Batches]:
+    if max_batches is _Default.MAX_BATCHES:
+        return batches.readings(batch, limit=max_batches.value, list_limit=None)
+    limit = None if max_batches is None else checks.count("max_batches", max_batches, 1)
+    return batches.readings(batch, limit, list_limit=limit)
+
+
+def _plan_in(report: Any) -> Plan:
+    """The plan in any of the things that `repair` takes as a report."""
     if isinstance(report, str | os.PathLike):
         if not Path(report).exists():
             raise FileNotFoundError(
@@ -125,7 +163,8 @@ def _plan_in(report: object) -> Plan:
         report = Report.from_json(Path(report).read_bytes())
     if isinstance(report, Report):
         return report.plan()
-    if isinstance(report, list | tuple | set | frozenset) and {*map(type, report)} <= {str}:
+    is_collection = isinstance(report, list | tuple | set | frozenset)
+    if is_collection and all(type(path) is str for path in report):
         return Plan(tuple(report))
     raise TypeError(
         "`report` must come from halfstep.diagnose, or be a list of layers' paths. "

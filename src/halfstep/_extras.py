@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_EXTRA_OF = {"optax": "jax", "jaxlib": "jax", "accelerate": "transformers"} | {
-    name: name for name in ("jax", "keras", "lightning", "tensorflow", "torch", "transformers")
+# The extra of halfstep's that installs each package.
+_EXTRA_OF = {
+    "accelerate": "transformers",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "keras": "keras",
+    "lightning": "lightning",
+    "optax": "jax",
+    "tensorflow": "tensorflow",
+    "torch": "torch",
+    "transformers": "transformers",
 }
 
 

@@ -4,8 +4,10 @@ It overrides methods on the instance. Hooks will not do, as a caller may call `f
 a wrapping module would rename the weights.
 """
 
+import copy
 import functools
 import warnings
+from types import CodeType
 from collections.abc import Callable
 from typing import Any
 
@@ -20,16 +22,28 @@ HALVES = (torch.float16, torch.bfloat16)
 
 _PINNED = "_halfstep_float32"
 OVERRIDES = ("forward", _compat.CONVERT, _compat.REPLICATE, _compat.SCRIPT, _PINNED)
+"""The attributes that a repair may set on a module."""
 
 
 def _widened(x: Any) -> Any:
+    """`x`, with every half-precision tensor in it as float32."""
     if isinstance(x, Tensor):
         return x.float() if x.dtype in HALVES else x
-    if type(x) is tuple or (type(x) is list and torch.compiler.is_compiling()):
-        return type(x)([_widened(item) for item in x])
-    if torch.compiler.is_compiling():
-        return {key: _widened(item) for key, item in x.items()} if type(x) is dict else x
-    return map_arrays(lambda array: _widened(array) if isinstance(array, Tensor) else array, x)
+    if type(x) is tuple:
+        return tuple([_widened(item) for item in x])
+    if not torch.compiler.is_compiling():
+        return map_arrays(_widened_array, x)
+    # The compiler cannot trace `map_arrays`, so there only the plain containers are opened.
+    if type(x) is list:
+        return [_widened(item) for item in x]
+    if type(x) is dict:
+        return {key: _widened(item) for key, item in x.items()}
+    return x
+
+
+def _widened_array(array: Any) -> Any:
+    """NumPy's arrays stay as they are."""
+    return _widened(array) if isinstance(array, Tensor) else array
 
 
 class _WideWeights(TorchFunctionMode):
@@ -50,6 +64,7 @@ class _Forward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        # Another library, such as Accelerate, may have set `forward` on the instance before.
         self.replaced: Callable[..., object] | None = vars(module).get("forward")
 
     def _original(self, *args: object, **kwargs: object) -> object:
@@ -57,22 +72,31 @@ class _Forward:
             return self.replaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    # Transformers reads the signature.
-    __wrapped__ = property(lambda s: s.replaced or type(s.module).forward.__get__(s.module))
-    __code__ = property(lambda self: type(self.module).forward.__code__)
+    # These three make it look like the method, whose signature Transformers reads.
     __name__ = "forward"
+
+    @property
+    def __wrapped__(self) -> Callable[..., object]:
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        return type(self.module).forward.__code__
 
 
 class Float32Forward(_Forward):
+    """Runs the module in float32, whatever its inputs, its weights and autocast say."""
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             _compat.compile_backward_without_autocast()
-        args, kwargs = _widened(args), {name: _widened(x) for name, x in kwargs.items()}
+        args = _widened(args)
+        kwargs = {name: _widened(value) for name, value in kwargs.items()}
         with (
             torch.autocast("cpu", enabled=False),
             torch.autocast(_compat.ACCELERATOR, enabled=False),
         ):
-            if not any([p.dtype in HALVES for p in _weights_used_by(self.module)]):  # noqa: C419
+            if not _uses_half_weights(self.module):
                 return self._original(*args, **kwargs)
             with _WideWeights():
                 return self._original(*args, **kwargs)
@@ -83,7 +107,8 @@ class AutocastForward(_Forward):
 
     def __init__(self, module: nn.Module, device: str, dtype: torch.dtype) -> None:
         super().__init__(module)
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.is_autocast_enabled(self.device):
@@ -92,8 +117,12 @@ class AutocastForward(_Forward):
             return self._original(*args, **kwargs)
 
 
-def _weights_used_by(module: nn.Module) -> list[nn.Parameter]:
-    return list(module.parameters(recurse=isinstance(module, nn.MultiheadAttention)))
+def _uses_half_weights(module: nn.Module) -> bool:
+    # Attention uses its children's weights without calling them.
+    weights = list(module.parameters(recurse=isinstance(module, nn.MultiheadAttention)))
+    # A list, because older compilers cannot trace `any` over a generator.
+    are_half = [weight.dtype in HALVES for weight in weights]
+    return any(are_half)
 
 
 def _do_nothing(module: nn.Module, args: object) -> None:
@@ -101,68 +130,85 @@ def _do_nothing(module: nn.Module, args: object) -> None:
 
 
 def is_pinned(module: nn.Module) -> bool:
+    """Whether the module is kept in float32. In old pickles only its `forward` shows that."""
     return _PINNED in vars(module) or isinstance(vars(module).get("forward"), Float32Forward)
 
 
 def set_forward(module: nn.Module, make: Callable[[nn.Module], _Forward] | None) -> None:
-    """Override `forward`, in place of any `AutocastForward`."""
-    own = vars(module)
-    if isinstance(own.get("forward"), AutocastForward) and (below := own.pop("forward").replaced):
-        own["forward"] = below
+    """Take off any `AutocastForward`, and then override `forward` with what `make` returns."""
+    attributes = vars(module)
+    current = attributes.get("forward")
+    if isinstance(current, AutocastForward):
+        del attributes["forward"]
+        if current.replaced is not None:
+            attributes["forward"] = current.replaced
     if make is not None:
-        own["forward"] = make(module)
-        own[_compat.REPLICATE] = functools.partial(_replica, module)
+        attributes["forward"] = make(module)
+        attributes[_compat.REPLICATE] = functools.partial(_replica, module)
 
 
 def pin(module: nn.Module) -> None:
     """Keep the module in float32, and each one inside it, which may be called on its own."""
     for part in module.modules():
-        if _PINNED in vars(part) or isinstance(part, torch.jit.ScriptModule):
+        attributes = vars(part)
+        if _PINNED in attributes or isinstance(part, torch.jit.ScriptModule):
             continue
         if not is_pinned(part):
             set_forward(part, Float32Forward)
-        vars(part)[_PINNED] = True
-        vars(part)[_compat.CONVERT] = functools.partial(_convert_but_keep_wide, part)
-        vars(part)[_compat.SCRIPT] = functools.partial(for_torchscript, part)
+        attributes[_PINNED] = True
+        attributes[_compat.CONVERT] = functools.partial(_convert_but_keep_wide, part)
+        attributes[_compat.SCRIPT] = functools.partial(for_torchscript, part)
         _compat.leave_fused_path(part)
         widen_storage(part)
 
 
 def can_widen(tensor: Tensor | None) -> bool:
-    """A bfloat16 weight may be in training, and its optimizer's slots would no longer match."""
+    """Whether the tensor is in half precision, and may be stored in float32 instead."""
     if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
         return False
-    return tensor.dtype == torch.float16 or (tensor.dtype in HALVES and not tensor.requires_grad)
+    if tensor.dtype == torch.bfloat16:
+        # It may be in training, and its optimizer's slots would no longer match.
+        return not tensor.requires_grad
+    return tensor.dtype == torch.float16
 
 
 def widen_storage(module: nn.Module) -> None:
-    """Callers cast their input to `weight.dtype`, so that has to say float32 too."""
+    """Store the module's own tensors in float32, as callers cast inputs to `weight.dtype`."""
     buffers, weights = _compat.tables(module)
-    buffers |= {name: buffer.float() for name, buffer in buffers.items() if can_widen(buffer)}
+    for name, buffer in buffers.items():
+        if can_widen(buffer):
+            buffers[name] = buffer.float()
     for weight in filter(can_widen, weights.values()):
-        weight.data, weight.grad = weight.data.float(), None
+        weight.data = weight.data.float()
+        weight.grad = None
 
 
 def _convert_but_keep_wide(
     module: nn.Module, convert: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
 ) -> nn.Module:
-    def keeping(tensor: Tensor) -> Tensor:
+    """Stands in for what `.half()` and `.to()` call. Tensors move, but are never narrowed."""
+
+    def convert_unless_narrowing(tensor: Tensor) -> Tensor:
         converted = convert(tensor)
         narrowed = converted.dtype in HALVES and tensor.dtype not in HALVES
         return tensor.to(converted.device) if narrowed else converted
 
-    return _compat.apply_to_tensors(module, keeping, *args, **kwargs)
+    return _compat.apply_to_tensors(module, convert_unless_narrowing, *args, **kwargs)
 
 
 def _replica(module: nn.Module) -> nn.Module:
+    """The copy for `DataParallel`, whose `forward` would otherwise still run the original."""
     replica = _compat.replicate(module)
-    if isinstance(forward := vars(replica).get("forward"), _Forward):
-        vars(replica)["forward"] = own = object.__new__(type(forward))
-        vars(own).update(vars(forward), module=replica)
+    forward = vars(replica).get("forward")
+    if isinstance(forward, _Forward):
+        own_forward = copy.copy(forward)
+        own_forward.module = replica
+        vars(replica)["forward"] = own_forward
     return replica
 
 
 def for_torchscript(module: nn.Module) -> nn.Module:
+    """What `torch.jit.script` gets in place of the module, since it cannot compile an override."""
     warnings.warn(
         "torch.jit.script compiles the modules' own code, so the scripted copy is not repaired. "
         "torch.export, torch.compile and torch.jit.trace keep the repair.",
@@ -173,13 +219,15 @@ def for_torchscript(module: nn.Module) -> nn.Module:
 
 
 def _without_overrides(module: nn.Module) -> nn.Module:
-    """A copy that shares the weights."""
-    plain = object.__new__(type(module))
-    vars(plain).update({name: x for name, x in vars(module).items() if name not in OVERRIDES})
-    children = _compat.children(module).items()
-    vars(plain)[_compat.CHILDREN] = {
-        name: x if x is None else _without_overrides(x) for name, x in children
+    """A copy that shares the weights, and has none of the repair's attributes."""
+    children = {
+        name: None if child is None else _without_overrides(child)
+        for name, child in _compat.children(module).items()
     }
+    attributes = {name: value for name, value in vars(module).items() if name not in OVERRIDES}
+    attributes[_compat.CHILDREN] = children
+    plain = object.__new__(type(module))
+    vars(plain).update(attributes)
     return plain
 
 

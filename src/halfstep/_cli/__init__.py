@@ -1,0 +1,1 @@
+"""The parts of the command line: its errors, and the files that it reads and writes."""
