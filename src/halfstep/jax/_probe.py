@@ -1,149 +1,48 @@
 """Runs a JAX loss function for the diagnosis: step by step to watch it, then under `jit`."""
 
 import contextlib
-import dataclasses
-import functools
 import inspect
-import re
-import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
-from halfstep.diagnosis import lines
 from halfstep.diagnosis.ranges import Range, measure
-from halfstep.diagnosis.trace import ROOT, Batch, Event, Layer, Probe, Site, Trace, Weight
-from halfstep.jax import _compat, _operations, _precision
-from halfstep.jax._casting import Caster
+from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight
+from halfstep.jax import _precision
 from halfstep.jax._precision import TO_TRY, Mixing
 from halfstep.jax._tracing import Split, Traced, path_name
-from halfstep.jax._walker import Equation, Place, Value
+from halfstep.jax._watcher import LayerTree, Watcher, is_float_array, to_numpy
 
 
-def _is_float(x: object) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+class _Pass(NamedTuple):
+    """What a forward and a backward pass give."""
 
-
-def _numpy(x: jax.Array) -> np.ndarray:
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:  # All processes see the same.
-        x = multihost_utils.process_allgather(x, tiled=True)
-    array = np.asarray(x)
-    return array if array.dtype.kind == "f" else array.astype(np.float32)
-
-
-def _sweep(
-    body: Callable[..., PyTree],
-    carry: PyTree,
-    stacks: PyTree,
-    length: int,
-    reverse: bool,
-    **_: object,
-) -> PyTree:
-    rows = {}
-    for step in reversed(range(length)) if reverse else range(length):
-        carry, rows[step] = body(
-            carry, [jax.lax.dynamic_index_in_dim(x, step, 0, False) for x in stacks], step
-        )
-    return carry, [
-        jnp.stack(column) for column in zip(*map(rows.__getitem__, range(length)), strict=True)
-    ]
-
-
-def _repeat(test: Callable[..., PyTree], body: Callable[..., PyTree], carry: PyTree) -> PyTree:
-    while test(carry):
-        carry = body(carry)
-    return carry
-
-
-class _Watcher(Caster):
-    """Records each operation as a layer. Inside `shard_map` values are hidden, so it is one."""
-
-    def __init__(
-        self, probe: "ModelProbe", trace: Trace, dtype: Any, float32: Collection[str]
-    ) -> None:
-        super().__init__(dtype, float32)
-        self._probe, self._trace, self._plain = probe, trace, Caster(dtype, float32)
-        self._cubes = weakref.WeakSet[Value]()
-
-    sweep, repeat = staticmethod(_sweep), staticmethod(_repeat)
-    switch = staticmethod(lambda index, branches, *arrays: branches[int(index)](*arrays))
-
-    def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        return self.call(eqn.params["jaxpr"], args, place)
-
-    def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        if eqn.primitive.name in _operations.MOVES or not any(
-            map(_operations.is_float, eqn.outvars)
-        ):
-            return self._plain.operation(eqn, args, place)
-        return self._watched(self._plain.operation, eqn, args, place)
-
-    def while_loop(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        if eqn.params["cond_jaxpr"].out_avals[0].shape:  # Under `vmap`, members stop one by one.
-            return self._plain.while_loop(eqn, args, place)
-        return super().while_loop(eqn, args, place)
-
-    def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        return self._watched(self._plain.custom, eqn, args, place)
-
-    def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        return self._watched(self._plain.shard_map, eqn, args, place)
-
-    def _watched(
-        self, run: Callable[..., list[Value]], eqn: Equation, args: list[Value], place: Place
-    ) -> list[Value]:
-        path, inner = place.name(eqn, args), _compat.jaxprs_in(eqn)
-        everything = [eqn, *(e for body in inner for e in _operations.everywhere_in(body))]
-        products = [*filter(_operations.is_product, everything)]
-        self._probe.add_layer(path, eqn, products, args)
-        site = Site(
-            eqn.primitive.name,
-            *lines.first_of_users(_compat.frames(place.caller or eqn)),
-            place.steps,
-        )
-        results = run(eqn, self._tapped(self._trace.enter(path, site), args, bool(products)), place)
-        # GELU's cube may overflow under autocast, and does no harm on its way to the tanh.
-        is_cube = eqn.params.get("y") == 3 and self._half is not None
-        if is_cube or (
-            eqn.primitive.name in ("add", "mul") and any(x in self._cubes for x in args)
-        ):
-            self._cubes.update(results)
-        for product in products:
-            is_half = self.product_dtype(product, self.is_pinned(eqn, args, place)) == jnp.float16
-            self._trace.count_product(_operations.multiply_adds(product), is_half)
-        return self._tapped(self._trace.leave(path), results, bool(products))
-
-    def _tapped(self, event: Event, values: list[Value], is_product: bool) -> list[Value]:
-        def saw_value(x: jax.Array) -> None:
-            array = _numpy(x)
-            is_fill = array.size and array.min() == array.max() < 0 and np.isfinite(array).all()
-            event.values.append(measure(array * 0 if is_fill else array))  # A fill is for a mask.
-
-        def saw_gradient(index: int, gradient: jax.Array) -> None:
-            # Sums of gradients can cancel to nothing, so only products say what is too small.
-            found = measure(_numpy(gradient), masks=False)
-            event.gradients[index] = found if is_product else dataclasses.replace(found, rms=0.0)
-
-        def tap(value: Value) -> Value:
-            if (
-                not (isinstance(value.array, jax.Array) and _is_float(value.array))
-                or value in self._cubes
-            ):
-                return value
-            on_gradient = functools.partial(saw_gradient, len(event.values))
-            return value.like(arrays.tap(value.array, saw_value, on_gradient))
-
-        return [*map(tap, values)]
+    loss: jax.Array
+    scaled_gradients: list[jax.Array]  # One for each floating-point parameter.
 
 
 class ModelProbe(Probe):
-    pins_inherit, has_modes, has_structure = True, False, False
+    """The probe of a JAX loss function. Its layers become known as they run.
+
+    Args:
+        params: The loss function's first argument.
+        loss_fn: `loss_fn(params, batch)`, which may also take `state` and `key`.
+        mixing: How the function is rewritten for float16, with any repairs that it has already.
+        extras: The `state` and the `key`.
+
+    Attributes:
+        jitted: The compiled passes. A caller may hand those of one probe on to the next.
+        mesh: The mesh to run under. A caller may set it.
+    """
+
+    pins_inherit = True
+    has_modes = False
+    has_structure = False
 
     def __init__(
         self,
@@ -152,122 +51,118 @@ class ModelProbe(Probe):
         mixing: Mixing = TO_TRY,
         **extras: PyTree,
     ) -> None:
-        self._mixing, self.mesh = mixing, None
-        self._params, self.loss_code = Split(params), loss_fn
-        self._loss_fn, self._extras = loss_fn, _completed(loss_fn, extras)
-        self._places = [i for i, x in enumerate(self._params.arrays) if _is_float(x)]
-        self._names = [path_name(self._params.paths[i]) for i in self._places]
-        self._users: dict[str, str] = {}  # The operation that uses each weight.
-        self.jitted: dict[object, Callable[..., PyTree]] = {}  # A caller may keep it for the next.
-        self.layers = {ROOT: Layer(ROOT, "", ROOT, None, False, False, (), False, None, None)}
-
-    def add_layer(
-        self, path: str, eqn: Equation, products: list[Equation], args: list[Value]
-    ) -> None:
-        self._users |= {value.weight: path for value in args if value.weight}
-        parts, parent = path.split("/"), ROOT
-        narrows = eqn.params.get("new_dtype") == jnp.float16 or not all(
-            map(_operations.asks_for_float32, products)
-        )
-        shapes = tuple(product.invars[1].aval.shape for product in products)
-        for end in range(1, len(parts) + 1):
-            own, is_leaf = "/".join(parts[:end]), end == len(parts)
-            # Layers are of one kind if they differ only in the numbers of the blocks around them.
-            kind = "/".join(
-                [*(re.sub(r"\d+", "#", part) for part in parts[: end - 1]), parts[end - 1]]
-            )
-            layer = Layer(
-                path=own,
-                name="",
-                kind=kind,
-                parent=parent,
-                is_leaf=is_leaf,
-                is_list=False,
-                shapes=shapes if is_leaf else (),
-                casts_inputs=narrows and is_leaf,
-                epsilon=None,
-                code=None,
-            )
-            if own not in self.layers or (layer.casts_inputs and self.layers[own].is_leaf):
-                self.layers[own] = layer
-            parent = own
+        self._params = Split(params)
+        self._loss_fn = loss_fn
+        self._mixing = mixing
+        self._extras = _completed(loss_fn, extras)
+        self._tree = LayerTree()
+        # Those of the floating-point parameters, by their index among all the arrays.
+        self._weight_names = {
+            index: path_name(self._params.paths[index])
+            for index, array in enumerate(self._params.arrays)
+            if is_float_array(array)
+        }
+        self.layers = self._tree.layers
+        self.loss_code = loss_fn
+        self.jitted: dict[object, Callable[..., _Pass]] = {}
+        self.mesh: jax.sharding.Mesh | None = None
 
     def weights(self) -> Iterator[Weight]:
-        for name, index in zip(self._names, self._places, strict=True):
-            yield Weight(name, name, True, False, _numpy(self._params.arrays[index]))
+        for index, name in self._weight_names.items():
+            values = to_numpy(self._params.arrays[index])
+            yield Weight(path=name, name=name, trainable=True, is_statistic=False, values=values)
 
     def inputs(self, batch: Batch) -> list[np.ndarray]:
-        return [_numpy(x) for x in jax.tree.leaves(batch) if _is_float(x)]
+        return [to_numpy(x) for x in jax.tree.leaves(batch) if is_float_array(x)]
 
-    def _value_and_grad(
-        self, call: Callable[..., PyTree], others: PyTree, scale: float, fixed: PyTree
-    ) -> PyTree:
-        def scaled(weights: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-            moved = dict(zip(self._places, weights, strict=True))
-            params = self._params.join([moved.get(i, x) for i, x in enumerate(fixed)])
-            result = call(params, others[0], **others[1])
+    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+        arguments = Split((batch, self._extras))
+        with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
+            if not trace.watching:
+                self._record(trace, self._run_compiled(arguments, trace.scale, [ROOT]))
+                return
+            self._record(trace, self._run_watched(arguments, trace, float32))
+            is_finite = not (trace.result_broken or trace.gradients_broken)
+            if float32 is not None and is_finite:
+                # XLA fuses and reorders operations, and so can overflow where they would not.
+                self._record(trace, self._run_compiled(arguments, trace.scale, float32))
+
+    def on_zeros(self, path: str, half: bool) -> Range | None:
+        return None
+
+    def _run_watched(
+        self, arguments: Split, trace: Trace, float32: Collection[str] | None
+    ) -> _Pass:
+        """Run one operation at a time, and record each in the trace."""
+        pins = [ROOT] if float32 is None else [*self._mixing.float32, *float32]
+
+        def watched_loss_fn(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            traced = Traced(self._loss_fn, args, kwargs)
+            watcher = Watcher(self._tree, trace, self._mixing.dtype(traced), pins)
+            return traced.finish(_precision.evaluate(traced, watcher))
+
+        batch, extras = arguments.join(arguments.arrays)
+        return self._differentiate(watched_loss_fn, self._params.arrays, batch, extras, trace.scale)
+
+    def _run_compiled(self, arguments: Split, scale: float, float32: Collection[str]) -> _Pass:
+        """Run it as training would: repaired, and under `jit`."""
+        mixing = self._mixing.keeping(float32)
+        repaired = mixing.of(self._loss_fn)
+
+        def run(
+            param_arrays: list[jax.Array], argument_arrays: list[jax.Array], scale: float
+        ) -> _Pass:
+            batch, extras = arguments.join(argument_arrays)
+            return self._differentiate(repaired, param_arrays, batch, extras, scale)
+
+        key = (frozenset(mixing.float32), arguments.description)
+        if key not in self.jitted:
+            self.jitted[key] = jax.jit(run)
+        return self.jitted[key](self._params.arrays, arguments.arrays, scale)
+
+    def _differentiate(
+        self,
+        loss_fn: Callable[..., PyTree],
+        param_arrays: list[jax.Array],
+        batch: Batch,
+        extras: dict[str, PyTree],
+        scale: float,
+    ) -> _Pass:
+        """Differentiate the scaled loss by the floating-point arrays among the parameters."""
+
+        def scaled_loss(weights: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            all_arrays = list(param_arrays)
+            for index, weight in zip(self._weight_names, weights, strict=True):
+                all_arrays[index] = weight
+            result = loss_fn(self._params.join(all_arrays), batch, **extras)
             loss = result[0] if isinstance(result, tuple) else result
             if jnp.shape(loss) != ():
                 raise ValueError(f"The loss must be a scalar. Received: shape {jnp.shape(loss)}")
             return arrays.widen(loss) * scale, loss
 
-        return jax.grad(scaled, has_aux=True)([jnp.asarray(fixed[i]) for i in self._places])
+        weights = [jnp.asarray(param_arrays[index]) for index in self._weight_names]
+        gradients, loss = jax.grad(scaled_loss, has_aux=True)(weights)
+        return _Pass(loss, gradients)
 
-    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
-        with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
-            self._run(batch, trace, float32)
-
-    def _run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
-        def watched(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            traced = Traced(self._loss_fn, args, kwargs)
-            pins = [ROOT] if float32 is None else [*self._mixing.float32, *float32]
-            watcher = _Watcher(self, trace, self._mixing.dtype(traced), pins)
-            return traced.finish(_precision.evaluate(traced, watcher))
-
-        others = Split((batch, self._extras))
-        if not trace.watching:
-            self._note(trace, *self._as_it_will_run(others, trace.scale, [ROOT]))
-            return
-        self._note(
-            trace,
-            *self._value_and_grad(
-                watched, others.join(others.arrays), trace.scale, self._params.arrays
-            ),
-        )
-        if float32 is not None and not (trace.result_broken or trace.gradients_broken):
-            self._note(trace, *self._as_it_will_run(others, trace.scale, float32))
-
-    def _as_it_will_run(self, others: Split, scale: float, float32: Collection[str]) -> PyTree:
-        """XLA fuses and reorders operations, and so can overflow where they would not."""
-        repaired = self._mixing.keeping(float32).of(self._loss_fn)
-
-        def step(given: PyTree, scale: float, fixed: PyTree) -> PyTree:
-            return self._value_and_grad(repaired, others.join(given), scale, fixed)
-
-        jitted = self.jitted.setdefault(
-            (frozenset({*float32, *self._mixing.float32}), others.description), jax.jit(step)
-        )
-        return jitted(others.arrays, scale, self._params.arrays)
-
-    def _note(self, trace: Trace, gradients: list[jax.Array], loss: jax.Array) -> None:
-        trace.loss = float(loss)
-        for name, gradient in zip(self._names, gradients, strict=True):
-            trace.weight_gradients[self._users.get(name, ROOT), name] = measure(
-                _numpy(gradient), False
-            )
-
-    def on_zeros(self, path: str, half: bool) -> Range | None:
-        return None
+    def _record(self, trace: Trace, result: _Pass) -> None:
+        trace.loss = float(result.loss)
+        names = self._weight_names.values()
+        for name, gradient in zip(names, result.scaled_gradients, strict=True):
+            path = self._tree.user_of_weight.get(name, ROOT)
+            trace.weight_gradients[path, name] = measure(to_numpy(gradient), masks=False)
 
 
 def _completed(loss_fn: Callable[..., PyTree], extras: dict[str, PyTree]) -> dict[str, PyTree]:
     """What the trainer would pass besides the parameters and the batch. Any key will do."""
     given = {name: value for name, value in extras.items() if value is not None}
-    parameters = [*inspect.signature(loss_fn).parameters.values()][2:]
-    missing = {p.name for p in parameters if p.default is p.empty} - given.keys()
+    after_the_batch = list(inspect.signature(loss_fn).parameters.values())[2:]
+    required = {each.name for each in after_the_batch if each.default is each.empty}
+    missing = required - given.keys()
     if "state" in missing:
         raise TypeError(
             "`loss_fn` takes `state`. Pass it, as in halfstep.diagnose(params, batch, loss_fn, "
             "state=state), or call halfstep.diagnose(trainer, batch)."
         )
-    return given | ({"key": jax.random.key(0)} if "key" in missing else {})
+    if "key" in missing:
+        given["key"] = jax.random.key(0)
+    return given

@@ -8,31 +8,33 @@ from halfstep.integrations import peft
 from halfstep.torch import _compat, _repair
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_LOOKUPS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm)
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+# Their weights may have several dimensions, and yet are in no product.
+_WITHOUT_PRODUCTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm)
 
 
 def bare(model: nn.Module) -> nn.Module:
-    return (
-        model.module
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        else model
-    )
+    """The model without its DDP or `DataParallel` wrapper, if it has one."""
+    return model.module if isinstance(model, _WRAPPERS) else model
 
 
 def all_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Every module by its path, which is the same with or without `torch.compile` or DDP."""
-    return {
-        ".".join(part for part in name.split(".") if part != _compat.COMPILED_MODULE)
-        or ROOT: module
-        for name, module in bare(model).named_modules()
-    }
+    found = {}
+    for name, module in bare(model).named_modules():
+        parts = [part for part in name.split(".") if part != _compat.COMPILED_MODULE]
+        path = ".".join(parts) or ROOT
+        found[path] = module
+    return found
 
 
 def modules(model: nn.Module) -> dict[str, nn.Module]:
     """Those that count as layers: not the parts of a leaf."""
     found: dict[str, nn.Module] = {}
     for path, module in all_modules(model).items():
-        if path == ROOT or (parent(path) in found and not _is_leaf(found[parent(path)])):
+        holder = found.get(parent(path))
+        if path == ROOT or (holder is not None and not _is_leaf(holder)):
             found[path] = module
     return found
 
@@ -45,13 +47,18 @@ def parent(path: str) -> str:
 def _adapted(module: nn.Module) -> nn.Module:
     """The layer that an adapter wraps, or the module itself. With its adapter it counts as one."""
     inner = peft.wrapped_layer(_compat.children(module))
-    return module if inner is None or not _is_leaf(inner) else _adapted(inner)
+    if inner is None or not _is_leaf(inner):
+        return module
+    return _adapted(inner)
 
 
 def _is_leaf(module: nn.Module) -> bool:
-    # Attention uses its children's weights without calling them.
-    is_unit = isinstance(module, nn.MultiheadAttention) or _adapted(module) is not module
-    return is_unit or not _compat.children(module).keys() - {"parametrizations"}
+    """Whether it counts as one layer, with all that is inside it."""
+    if isinstance(module, nn.MultiheadAttention):
+        return True  # It uses its children's weights without calling them.
+    if _adapted(module) is not module:
+        return True
+    return all(name == "parametrizations" for name in _compat.children(module))
 
 
 def _kind(module: nn.Module) -> str:
@@ -59,16 +66,22 @@ def _kind(module: nn.Module) -> str:
 
 
 def structure(model: nn.Module) -> Structure:
+    """The path and class name of each layer, by which a plan finds its place."""
     return tuple((path, _kind(module)) for path, module in modules(model).items())
 
 
 def has_products(module: nn.Module) -> bool:
-    own = module.parameters(recurse=_is_leaf(module))
-    return any(p.ndim > 1 for p in own) and not isinstance(_adapted(module), _LOOKUPS)
+    """Whether it has a weight of its own for a matrix product or a convolution."""
+    if isinstance(_adapted(module), _WITHOUT_PRODUCTS):
+        return False
+    own_weights = module.parameters(recurse=_is_leaf(module))
+    return any(weight.ndim > 1 for weight in own_weights)
 
 
 def describe(path: str, module: nn.Module) -> Layer:
-    inner, is_leaf = _adapted(module), _is_leaf(module)
+    """The module as the diagnosis sees it."""
+    inner = _adapted(module)
+    is_leaf = _is_leaf(module)
     return Layer(
         path=path,
         name=path.rpartition(".")[2],
@@ -76,7 +89,7 @@ def describe(path: str, module: nn.Module) -> Layer:
         parent=None if path == ROOT else parent(path),
         is_leaf=is_leaf,
         is_list=isinstance(module, _LISTS),
-        shapes=tuple(tuple(p.shape) for p in inner.parameters(recurse=is_leaf)),
+        shapes=tuple(tuple(weight.shape) for weight in inner.parameters(recurse=is_leaf)),
         # Autocast casts down for matrix products and convolutions, and for little else.
         casts_inputs=is_leaf and has_products(module) and not _repair.is_pinned(module),
         epsilon=smallest_epsilon(module),

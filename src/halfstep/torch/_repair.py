@@ -7,8 +7,8 @@ a wrapping module would rename the weights.
 import copy
 import functools
 import warnings
-from types import CodeType
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch

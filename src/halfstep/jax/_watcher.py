@@ -1,0 +1,235 @@
+"""Evaluates a jaxpr eagerly for the diagnosis, which sees each operation as a layer."""
+
+import dataclasses
+import functools
+import re
+import weakref
+from collections.abc import Callable, Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+
+from halfstep._arrays import jax as arrays
+from halfstep._arrays.jax import PyTree
+from halfstep.diagnosis import lines
+from halfstep.diagnosis.ranges import measure
+from halfstep.diagnosis.trace import ROOT, Event, Layer, Site, Trace
+from halfstep.jax import _compat, _operations
+from halfstep.jax._casting import Caster
+from halfstep.jax._walker import Equation, Place, Value
+
+_Arrays = list[jax.Array]
+
+
+def is_float_array(x: object) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def to_numpy(x: jax.Array) -> np.ndarray:
+    """The values on the host. bfloat16, which NumPy does not take for a float, is widened."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:  # All processes see the same.
+        x = multihost_utils.process_allgather(x, tiled=True)
+    array = np.asarray(x)
+    return array if array.dtype.kind == "f" else array.astype(np.float32)
+
+
+class LayerTree:
+    """The operations that have run so far, as leaves, and the name scopes around them.
+
+    Attributes:
+        layers: By path, each parent before its children.
+        user_of_weight: For each weight's name, the path of the last operation that used it.
+    """
+
+    def __init__(self) -> None:
+        self.layers = {ROOT: _scope_layer(ROOT, kind=ROOT, parent=None)}
+        self.user_of_weight: dict[str, str] = {}
+
+    def add(self, path: str, eqn: Equation, products: list[Equation], args: list[Value]) -> None:
+        """Add an operation, which is or holds those products."""
+        for value in args:
+            if value.weight:
+                self.user_of_weight[value.weight] = path
+
+        parts = path.split("/")
+        parent = ROOT
+        for end in range(1, len(parts)):
+            scope = "/".join(parts[:end])
+            self.layers.setdefault(scope, _scope_layer(scope, _kind(parts[:end]), parent))
+            parent = scope
+
+        casts_down = eqn.params.get("new_dtype") == jnp.float16
+        narrows = casts_down or not all(map(_operations.asks_for_float32, products))
+        known = self.layers.get(path)
+        # Several operations can share a path. It casts its inputs down if any of them does.
+        if known is None or (narrows and known.is_leaf):
+            self.layers[path] = dataclasses.replace(
+                _scope_layer(path, _kind(parts), parent),
+                is_leaf=True,
+                shapes=tuple(product.invars[1].aval.shape for product in products),
+                casts_inputs=narrows,
+            )
+
+
+def _scope_layer(path: str, kind: str, parent: str | None) -> Layer:
+    return Layer(
+        path=path,
+        name="",
+        kind=kind,
+        parent=parent,
+        is_leaf=False,
+        is_list=False,
+        shapes=(),
+        casts_inputs=False,
+        epsilon=None,
+        code=None,
+    )
+
+
+def _kind(parts: list[str]) -> str:
+    """Layers are of one kind if they differ only in the numbers of the blocks around them."""
+    *blocks, name = parts
+    unnumbered = [re.sub(r"\d+", "#", block) for block in blocks]
+    return "/".join([*unnumbered, name])
+
+
+def _scan_in_python(
+    body: Callable[..., PyTree],
+    carry: _Arrays,
+    stacks: _Arrays,
+    length: int,
+    reverse: bool,
+    unroll: object,
+) -> tuple[_Arrays, _Arrays]:
+    """`jax.lax.scan`, but `body` sees real values, and is also given the step."""
+    results_by_step = {}
+    steps = reversed(range(length)) if reverse else range(length)
+    for step in steps:
+        rows = [jax.lax.dynamic_index_in_dim(stack, step, keepdims=False) for stack in stacks]
+        carry, results_by_step[step] = body(carry, rows, step)
+    results = [results_by_step[step] for step in range(length)]
+    return carry, [jnp.stack(column) for column in zip(*results, strict=True)]
+
+
+def _while_in_python(
+    test: Callable[[_Arrays], jax.Array], body: Callable[[_Arrays], _Arrays], carry: _Arrays
+) -> _Arrays:
+    while test(carry):
+        carry = body(carry)
+    return carry
+
+
+def _switch_in_python(
+    index: jax.Array, branches: list[Callable[..., _Arrays]], *operands: jax.Array
+) -> _Arrays:
+    return branches[int(index)](*operands)
+
+
+class Watcher(Caster):
+    """Casts as autocast does, and records each operation in the trace and in the tree.
+
+    Values are hidden inside `shard_map` and inside a function with its own derivative, so each of
+    those counts as one operation.
+    """
+
+    sweep = staticmethod(_scan_in_python)
+    repeat = staticmethod(_while_in_python)
+    switch = staticmethod(_switch_in_python)
+
+    def __init__(
+        self, tree: LayerTree, trace: Trace, dtype: DTypeLike | None, float32: Collection[str]
+    ) -> None:
+        super().__init__(dtype, float32)
+        self._tree = tree
+        self._trace = trace
+        self._unwatched = Caster(dtype, float32)
+        self._autocasts = dtype is not None
+        # GELU's cube may overflow under autocast, and does no harm on its way to the tanh.
+        self._cubes = weakref.WeakSet[Value]()
+
+    def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        return self.call(eqn.params["jaxpr"], args, place)
+
+    def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        only_moves = eqn.primitive.name in _operations.MOVES
+        gives_floats = any(map(_operations.is_float, eqn.outvars))
+        if only_moves or not gives_floats:
+            return self._unwatched.operation(eqn, args, place)
+        return self._watched(self._unwatched.operation, eqn, args, place)
+
+    def while_loop(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        [goes_on] = eqn.params["cond_jaxpr"].out_avals
+        if goes_on.shape:  # Under `vmap`, members stop one by one.
+            return self._unwatched.while_loop(eqn, args, place)
+        return super().while_loop(eqn, args, place)
+
+    def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        return self._watched(self._unwatched.custom, eqn, args, place)
+
+    def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        return self._watched(self._unwatched.shard_map, eqn, args, place)
+
+    def _watched(
+        self, run: Callable[..., list[Value]], eqn: Equation, args: list[Value], place: Place
+    ) -> list[Value]:
+        """Call `run`, and record what goes into the equation and what comes out."""
+        path = place.name(eqn, args)
+        products = list(_operations.products_inside(eqn))
+        if _operations.is_product(eqn):
+            products.append(eqn)
+        self._tree.add(path, eqn, products, args)
+
+        line = lines.first_of_users(_compat.frames(place.caller or eqn))
+        site = Site(eqn.primitive.name, line.place, line.code, place.steps)
+        entry = self._trace.enter(path, site)
+        tapped_args = [self._tapped(entry, value, bool(products)) for value in args]
+        results = run(eqn, tapped_args, place)
+
+        if self._gives_a_cube(eqn, args):
+            self._cubes.update(results)
+        for product in products:
+            dtype = self.product_dtype(product, self.is_pinned(eqn, args, place))
+            self._trace.count_product(_operations.multiply_adds(product), dtype == jnp.float16)
+        leaving = self._trace.leave(path)
+        return [self._tapped(leaving, value, bool(products)) for value in results]
+
+    def _gives_a_cube(self, eqn: Equation, args: list[Value]) -> bool:
+        """Whether it cubes a value under autocast, or adds to or multiplies such a cube."""
+        if self._autocasts and eqn.params.get("y") == 3:
+            return True
+        return eqn.primitive.name in ("add", "mul") and any(arg in self._cubes for arg in args)
+
+    def _tapped(self, event: Event, value: Value, of_product: bool) -> Value:
+        """The same value, which now adds its range and that of its gradient to the event."""
+        is_float = isinstance(value.array, jax.Array) and is_float_array(value.array)
+        if not is_float or value in self._cubes:
+            return value
+        on_value = functools.partial(_record_value, event)
+        on_gradient = functools.partial(_record_gradient, event, len(event.values), of_product)
+        return value.like(arrays.tap(value.array, on_value, on_gradient))
+
+
+def _record_value(event: Event, value: jax.Array) -> None:
+    array = to_numpy(value)
+    if _is_fill_of_a_mask(array):
+        array = np.zeros_like(array)
+    event.values.append(measure(array))
+
+
+def _is_fill_of_a_mask(array: np.ndarray) -> bool:
+    """Whether it is one finite, negative number throughout."""
+    if array.size == 0:
+        return False
+    least = array.min()
+    return bool(least == array.max() and -np.inf < least < 0)
+
+
+def _record_gradient(event: Event, index: int, of_product: bool, gradient: jax.Array) -> None:
+    measured = measure(to_numpy(gradient), masks=False)
+    if not of_product:
+        # Sums of gradients can cancel to nothing, so only products say what is too small.
+        measured = dataclasses.replace(measured, rms=0.0)
+    event.gradients[index] = measured
