@@ -100,14 +100,17 @@ def repair(
     Raises:
         ValueError: If the report has findings and no plan, or is for another model.
     """
-    precision = importlib.import_module(f"halfstep.{_front_end(model)}._precision")
+    front_end = _front_end(model)
+    precision = importlib.import_module(f"halfstep.{front_end}._precision")
     plan = precision.carried_plan(model) if report is None else _plan_in(report)
     if plan is None:
         raise ValueError(
             "This model carries no plan. Pass one: halfstep.repair(model, halfstep.diagnose(...))."
         )
-    repaired = precision.apply(model, plan)
-    return model if repaired is None else repaired
+    if front_end == "jax":  # A function cannot be changed in place.
+        return precision.apply(model, plan)
+    precision.apply(model, plan)
+    return model
 
 
 def _front_end(model: object) -> str:
