@@ -26,7 +26,8 @@ def deferred() -> Iterator[Callable[[], None]]:
             deliver()
 
     def deliver() -> None:
-        due, waiting[:] = dict(waiting), []
+        due = dict(waiting)
+        waiting.clear()
         for number, frame in due.items():
             handlers[number](number, frame)
 
@@ -38,7 +39,8 @@ def deferred() -> Iterator[Callable[[], None]]:
     try:
         if threading.current_thread() is threading.main_thread():  # No other thread gets signals.
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
+                handler = signal.getsignal(number)
+                if callable(handler):
                     handlers[number] = handler
                     signal.signal(number, hold)
         yield deliver

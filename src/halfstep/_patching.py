@@ -12,8 +12,10 @@ class Shared:
     """A process-wide context, which the first thread in enters and the last one out leaves."""
 
     def __init__(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-        self._context, self._entered = context, contextlib.ExitStack()
-        self._lock, self._users = threading.Lock(), 0
+        self._context = context
+        self._entered = contextlib.ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
 
     def __enter__(self) -> None:
         with self._lock:
@@ -32,7 +34,9 @@ class Patch:
     """Reroutes `owner.name` for the threads that ask. All others go on calling the original."""
 
     def __init__(self, owner: object, name: str) -> None:
-        self._owner, self._name, self._installed = owner, name, Shared(self._install)
+        self._owner = owner
+        self._name = name
+        self._installed = Shared(self._install)
         self._detour = contextvars.ContextVar[Callable[..., Any] | None](name, default=None)
 
     @contextlib.contextmanager
@@ -52,9 +56,12 @@ class Patch:
     @contextlib.contextmanager
     def through(self, detour: Callable[..., object]) -> Iterator[None]:
         """In this thread, calls go to `detour`, with the original as its first argument."""
-        with self._installed, contextlib.ExitStack() as undo:
-            undo.callback(self._detour.reset, self._detour.set(detour))
-            yield
+        with self._installed:
+            token = self._detour.set(detour)
+            try:
+                yield
+            finally:
+                self._detour.reset(token)
 
 
 def wrap_method(owner: object, name: str, hook: Callable[..., object]) -> None:

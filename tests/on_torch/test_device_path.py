@@ -44,18 +44,23 @@ def reads(monkeypatch):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("options", [{}, {"sam": SAM(), "accumulation_steps": 2, "clip_norm": 1.0}])
 @as_on_a_gpu()
-def test_with_a_fused_optimizer_the_trainer_reads_only_to_poll(reads, fused, options):
+def test_with_a_fused_optimizer_the_trainer_reads_only_the_last_steps_verdict(
+    reads, fused, options
+):
     model = make_model(batchnorm=True)
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     trainer = Trainer(loss_fn, model, optimizer, rule=Adaptive(8), **options)
     trainer.step(batch())
+    trainer.step(batch())
     reads.clear()
     with Operations() as operations:
-        for _ in range(24):
+        for _ in range(60):
             trainer.step(batch())
-    assert bool(reads or "_local_scalar_dense" in operations.names) != fused
-    trainer.step(batch())
-    assert reads
+    if fused:
+        assert reads == ["tolist"] * 60  # Of the copy on the host, as the next loss is scaled.
+        assert "_local_scalar_dense" not in operations.names
+    else:
+        assert "item" in reads
 
 
 @pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:1"]])
@@ -128,9 +133,8 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func is not torch.ops.aten._local_scalar_dense.default
         result = func(*args, **(kwargs or {}))
-        self.calls += [(func, args, kwargs or {}, result)] * (
-            func.namespace == "aten" and not func.is_view
-        )
+        if func.namespace == "aten" and not func.is_view:
+            self.calls.append((func, args, kwargs or {}, result))
         return result
 
     @torch.no_grad()

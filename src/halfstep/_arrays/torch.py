@@ -34,10 +34,12 @@ ALONE: Any = object()
 
 # On CPU a call costs as much as copying this many values, so smaller tensors are joined first,
 # into chunks that stay in the cache.
-_SMALL, _CHUNK = 2**14, 2**20
+_SMALL = 2**14
+_CHUNK = 2**20
 
 
 def world_size(group: Group = None) -> int:
+    """How many ranks the group has."""
     several = group is not ALONE and dist.is_available() and dist.is_initialized()
     return dist.get_world_size(group) if several else 1
 
@@ -66,7 +68,10 @@ def read_if_on_host(scalar: Tensor) -> Scalar:
 
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
-    return set(map(type, tensors)) <= {Tensor} and not any([t.is_sparse for t in tensors])  # noqa: C419
+    """Whether none is sharded, sparse or of any other special kind."""
+    if not set(map(type, tensors)) <= {Tensor}:
+        return False
+    return not any(tensor.is_sparse for tensor in tensors)
 
 
 def _alike(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -81,8 +86,9 @@ def squares(tensors: Sequence[Tensor], device: torch.device, ranks: int = 1) -> 
 
     Each value is divided by the number of ranks that hold it, so the shares add up to the total.
     """
+    by_shards = {1: list(tensors)} if _are_plain(tensors) else _by_shards(tensors)
     total = None
-    for shards, own in ({1: [*tensors]} if _are_plain(tensors) else _by_shards(tensors)).items():
+    for shards, own in by_shards.items():
         for group in _alike(own):
             part = _squares_of_like(group).to(device, torch.float32)
             part = part if shards == ranks else part * (shards / ranks)
@@ -118,6 +124,7 @@ def _squares_in_batches(tensors: list[Tensor]) -> Tensor:
 
 
 def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """All their values, in few vectors."""
     by_shape = defaultdict(list)
     for tensor in tensors:
         by_shape[tensor.shape].append(tensor)
@@ -125,7 +132,8 @@ def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
         if shape.numel() > _SMALL:
             yield from map(_in_memory_order, group)
             continue
-        join, count = torch.cat if shape else torch.stack, _CHUNK // max(shape.numel(), 1)
+        join = torch.cat if shape else torch.stack
+        count = _CHUNK // max(shape.numel(), 1)
         for start in range(0, len(group), count):
             yield _in_memory_order(join(group[start : start + count]))
 
@@ -168,9 +176,11 @@ def sam_squares(
 ) -> tuple[Tensor, Tensor]:
     """The two global sums that `core.sam.stride` takes."""
     ranks = world_size(group)
-    plain = squares(tensors := [*directions], device, ranks)
+    tensors = list(directions)
+    plain = squares(tensors, device, ranks)
     if tensors and _are_plain(tensors):  # SAM's copy of the weights is not made yet, so this fits.
-        lifted = squares(torch._foreach_mul([*map(widen, tensors)], sam_math.LIFT), device, ranks)
+        widened = [widen(tensor) for tensor in tensors]
+        lifted = squares(torch._foreach_mul(widened, sam_math.LIFT), device, ranks)
     else:
         parts = (squares([widen(tensor) * sam_math.LIFT], device, ranks) for tensor in tensors)
         lifted = sum(parts, torch.zeros_like(plain))
@@ -184,10 +194,12 @@ def sam_squares(
 
 def are_batchable(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
     """Whether the two functions below take them: dense float32 on one device, laid out alike."""
-    plain = _are_plain(gradients) and len({g.device for g in gradients}) == 1
-    pairs = zip(weights, gradients, strict=True)
-    alike = plain and all(g.dtype == torch.float32 and w.stride() == g.stride() for w, g in pairs)
-    return alike and (gradients[0].is_cpu or gradients[0].is_cuda)
+    if not _are_plain(gradients) or len({gradient.device for gradient in gradients}) != 1:
+        return False
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if gradient.dtype != torch.float32 or weight.stride() != gradient.stride():
+            return False
+    return gradients[0].is_cpu or gradients[0].is_cuda
 
 
 def sam_directions(
@@ -226,7 +238,8 @@ def _without_tf32() -> Iterator[None]:
     raise an error whenever the newer disagree with them. So both sets are moved.
     """
     backends: Any = torch.backends
-    cudnn, newer = backends.cudnn, []
+    cudnn = backends.cudnn
+    newer = []
     if hasattr(backends, "fp32_precision"):
         newer = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
     with contextlib.ExitStack() as undo:
@@ -244,6 +257,7 @@ def _without_tf32() -> Iterator[None]:
 
 
 TRUE_FLOAT32 = Shared(_without_tf32)
+"""A block in which float32 products keep all their bits."""
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -262,7 +276,8 @@ def multiply_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 def clone(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies of this rank's parts, for `restore_`."""
     parts = [local(tensor.detach()) for tensor in tensors]
-    restore_(copies := [*map(torch.empty_like, parts)], parts)
+    copies = [torch.empty_like(part) for part in parts]
+    restore_(copies, parts)
     return copies
 
 
@@ -298,11 +313,15 @@ def is_finite(scalar: Tensor) -> Tensor:
 
 def are_finite(tensors: Sequence[Tensor], group: Group = None) -> bool:
     """Whether no rank holds NaN or inf in them. Waits on the device."""
+    if not tensors:
+        return True
     flags = [local(t.detach()).isfinite().all().to(tensors[0].device) for t in tensors]
-    return not flags or not sum_over_ranks((~torch.stack(flags)).sum().float(), group)
+    broken = torch.stack(flags).logical_not().sum().float()
+    return not sum_over_ranks(broken, group)
 
 
 def restore_(tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    """Copy the saved values into this rank's parts of the tensors."""
     if tensors:
         torch._foreach_copy_([local(tensor.detach()) for tensor in tensors], list(saved))
 

@@ -28,10 +28,19 @@ SAFE = 2.0**-12  # This far under the top, gradients are still clear of underflo
 RECENT = 768  # Overflows that are fewer steps apart recur.
 HOPELESS = 2.0**-12  # What still overflows at a level this low is not a matter of size.
 EXCUSES = 256  # How many overflows are then put down to the data, before looking again.
+HIGHEST_LEVEL = 2.0**60
 
-JUMP, LONGEST_JUMP = 2.0**4, 2.0**8
-STRIDES = 2.0**-3, 2.0**-7, 2.0**-14  # They stay under the 20 bits from overflow to underflow.
+JUMP = 2.0**4  # With this much room, the scale rises by more than a doubling.
+LONGEST_JUMP = 2.0**8
+
+# What overflows in a row do to the scale. Each stays under the 20 bits from overflow to underflow.
+FIRST_STRIDE = 2.0**-3
+SECOND_STRIDE = 2.0**-7
+LATER_STRIDE = 2.0**-14
+
 PATIENCE = 16  # So many zero gradients in a row may be underflow.
+PATIENCE_GROWTH = 8  # After a probe has shown that they were not.
+MOST_PATIENCE = 2**24
 
 
 def blank_state(scale: float) -> State:
@@ -40,21 +49,26 @@ def blank_state(scale: float) -> State:
 
 
 def after_clean(xp: Namespace, s: State, norm: Scalar) -> State:
-    s = _raise_target(xp, _follow_envelope(xp, s, norm), norm)
+    """The rule's fields after an applied step, whose scaled gradients had that norm."""
+    s = _follow_envelope(xp, s, norm)
+    s = _raise_target(xp, s, norm)
     return s._replace(scale=_climb(xp, s, norm), strikes=0, calm=minimum(xp, s.calm + 1, RECENT))
 
 
 def after_overflow(xp: Namespace, s: State) -> State:
+    """The rule's fields after a step whose gradients overflowed."""
     jumped = s.scale >= s.anchor * JUMP
     probed = jumped & _may_be_underflow(xp, s, s.zeros)
     teaches = (s.peak > 0) & (s.strikes == 0) & xp.logical_not(probed)
     level, settled = _lower_target(xp, s)
-    stride = xp.where(s.strikes == 0, STRIDES[0], xp.where(s.strikes == 1, *STRIDES[1:]))
+    repeated_stride = xp.where(s.strikes == 1, SECOND_STRIDE, LATER_STRIDE)
+    stride = xp.where(s.strikes == 0, FIRST_STRIDE, repeated_stride)
+    more_patience = minimum(xp, s.patience * PATIENCE_GROWTH, MOST_PATIENCE)
     return s._replace(
         scale=xp.where(jumped, s.anchor, s.scale * stride),
         level=xp.where(teaches, level, s.level),
         settled=xp.where(teaches, settled, s.settled),
-        patience=xp.where(probed, minimum(xp, s.patience * 8, 2**24), s.patience),
+        patience=xp.where(probed, more_patience, s.patience),
         strikes=s.strikes + 1,
         calm=0,
     )
@@ -62,7 +76,8 @@ def after_overflow(xp: Namespace, s: State) -> State:
 
 def _follow_envelope(xp: Namespace, s: State, norm: Scalar) -> State:
     """A decaying maximum, which a lasting fall cuts to within `SPAN` of the norm."""
-    size, decayed = norm / s.scale, s.peak * DECAY
+    size = norm / s.scale
+    decayed = s.peak * DECAY
     quiet = xp.where(size * SPAN < s.peak, s.quiet + 1, s.quiet - 1)
     quiet = maximum(xp, minimum(xp, quiet, LASTING), 0)
     peak = xp.where(quiet == LASTING, minimum(xp, decayed, size * SPAN), decayed)
@@ -75,7 +90,7 @@ def _follow_envelope(xp: Namespace, s: State, norm: Scalar) -> State:
 def _raise_target(xp: Namespace, s: State, norm: Scalar) -> State:
     """Only an overflow shows where the ceiling is, so the level rises until there is one."""
     level = xp.where(s.settled > 0, s.level * CREEP, maximum(xp, s.level, norm) * SEARCH)
-    level = xp.where(norm > 0, minimum(xp, level, 2.0**60), s.level)
+    level = xp.where(norm > 0, minimum(xp, level, HIGHEST_LEVEL), s.level)
     return s._replace(level=level, top=maximum(xp, s.top, norm))
 
 
@@ -83,9 +98,11 @@ def _lower_target(xp: Namespace, s: State) -> tuple[Scalar, Scalar]:
     """The `level` and `settled` that an overflow calls for."""
     # If the gradients had outgrown the level, the scale was at fault more than the level.
     failed_at = maximum(xp, s.peak * s.scale, s.level)
-    level = minimum(xp, minimum(xp, s.level / 2, failed_at * STRIDES[0]), s.top * MARGIN)
+    level = minimum(xp, s.level / 2, failed_at * FIRST_STRIDE)
+    level = minimum(xp, level, s.top * MARGIN)
     recurs = s.calm < RECENT
-    level = xp.where(recurs, level, maximum(xp, level, minimum(xp, s.level, s.top * SAFE)))
+    safe_level = minimum(xp, s.level, s.top * SAFE)
+    level = xp.where(recurs, level, maximum(xp, level, safe_level))
     excused = recurs & (s.settled > 1)
     level = xp.where(excused, s.level, level)
     settled = xp.where(excused, s.settled - 1, 1)
@@ -98,7 +115,8 @@ def _climb(xp: Namespace, s: State, norm: Scalar) -> Scalar:
     """Raise the scale into the room under the level, or blindly, to see if zeros are underflow."""
     room = s.level / xp.where(s.peak > 0, s.peak * s.scale, s.level)
     room = xp.where((norm == 0) & _may_be_underflow(xp, s, s.zeros + 1), LONGEST_JUMP, room)
-    growth = xp.where(room >= JUMP, xp.where(room >= LONGEST_JUMP, LONGEST_JUMP, JUMP), 2.0)
+    jump = xp.where(room >= LONGEST_JUMP, LONGEST_JUMP, JUMP)
+    growth = xp.where(room >= JUMP, jump, 2.0)
     return xp.where(room >= 2, s.scale * growth, s.scale)
 
 

@@ -6,13 +6,22 @@ from typing import NamedTuple
 LONG_RUN_OF_ZEROS = 100
 MANY_SKIPS = 10
 
+_RECENT_STEPS = 1000
+
 
 class SkipWarning(RuntimeWarning):
     """Batches keep being dropped: at least 10 of the last 1,000."""
 
 
 class Advice(NamedTuple):
-    """How the next steps are spelled in one front end."""
+    """How the next steps are spelled in one front end.
+
+    Attributes:
+        diagnose: The call that diagnoses a batch.
+        whole_step: The call that can retry and heal, with `{}` where the option goes.
+        knows_loss: Whether the front end can tell a bad loss from an overflow.
+        heals: Whether healing is on already.
+    """
 
     diagnose: str = "halfstep.diagnose(model, batch, loss_fn)"
     whole_step: str = "halfstep.torch.Trainer(loss_fn, model, optimizer, {})"
@@ -41,6 +50,7 @@ BAD_LOSS = (
 
 
 def bad_gradients(scale: float) -> str:
+    """Why a run has stalled whose loss is finite."""
     return (
         f"The gradients are not finite even at the lowest scale allowed, {scale:g}. If they are "
         "merely large, use a rule with a lower `min_scale`. Otherwise the data, the loss or a "
@@ -49,6 +59,7 @@ def bad_gradients(scale: float) -> str:
 
 
 def find_it(advice: Advice) -> str:
+    """What to do next about batches that fail."""
     find = f"Run {advice.diagnose} on a failing batch to find where it starts."
     if advice.heals:
         return f"Healing is on, and could not train on these batches in float32 either. {find}"
@@ -59,28 +70,40 @@ def find_it(advice: Advice) -> str:
 def warn_of_skips(
     skipped: int, applied: int, overflows: int, bad_losses: int, advice: Advice
 ) -> None:
-    """The last two counts are of the latest 1,000 steps."""
-    steps, recent = skipped + applied, overflows + bad_losses
+    """Tell that batches keep being dropped. The last two counts are of the latest 1,000 steps."""
+    steps = skipped + applied
+    counts = f"{skipped:,} of {steps:,} steps were skipped ({100 * skipped / steps:.3g}%)"
+    if steps > _RECENT_STEPS:
+        counts += f", at least {overflows + bad_losses} of them in the last {_RECENT_STEPS:,}"
+    the_cause = "The main cause" if overflows and bad_losses else "The cause"
     if bad_losses >= overflows:
-        cause, fix = "a non-finite loss", f"{BAD_LOSS} {find_it(advice)}"
+        cause = "a non-finite loss"
+        fixes = [BAD_LOSS]
     else:
-        cause, retrying = "gradient overflow", advice.whole_step.format("retries=4")
-        fix = (
-            f"To run such a batch again at a lower scale, use {retrying}. " * (not advice.heals)
-            + ("" if advice.knows_loss else "A loss that is NaN or inf can look the same here. ")
-            + find_it(advice)
-        )
-    lately = f", at least {recent} of them in the last 1,000" if steps > 1000 else ""
-    warnings.warn(
-        f"Batches are being dropped: {skipped:,} of {steps:,} steps were skipped "
-        f"({100 * skipped / steps:.3g}%){lately}. The {'main ' * bool(overflows and bad_losses)}"
-        f"cause is {cause}. The model learns nothing from these batches. {fix}",
-        SkipWarning,
-        stacklevel=4,
-    )
+        cause = "gradient overflow"
+        fixes = _about_overflows(advice)
+    sentences = [
+        f"Batches are being dropped: {counts}.",
+        f"{the_cause} is {cause}.",
+        "The model learns nothing from these batches.",
+        *fixes,
+        find_it(advice),
+    ]
+    warnings.warn(" ".join(sentences), SkipWarning, stacklevel=4)
+
+
+def _about_overflows(advice: Advice) -> list[str]:
+    sentences = []
+    if not advice.heals:
+        retrying = advice.whole_step.format("retries=4")
+        sentences.append(f"To run such a batch again at a lower scale, use {retrying}.")
+    if not advice.knows_loss:
+        sentences.append("A loss that is NaN or inf can look the same here.")
+    return sentences
 
 
 def warn_of_zeros(advice: Advice) -> None:
+    """Tell of a long run of steps whose gradients were all zero."""
     warnings.warn(
         f"All gradients have been zero for {LONG_RUN_OF_ZEROS} steps or more, so nothing is being "
         f"learned. Check that the loss depends on the weights; {advice.diagnose} tells whether "
@@ -91,6 +114,7 @@ def warn_of_zeros(advice: Advice) -> None:
 
 
 def warn_of_no_gradients(advice: Advice) -> None:
+    """Tell of a step in which no weight had a gradient."""
     warnings.warn(
         "No gradient reached any of the optimizer's weights, so nothing is being learned. Check "
         f"that the loss depends on them, and that they are this model's; {advice.diagnose} tells.",

@@ -31,6 +31,7 @@ def count(name: str, value: object, least: int) -> int:
 
 
 def function(name: str, value: F) -> F:
+    """Return `value` if it can be called, or is `None`."""
     if value is not None and not callable(value):
         raise TypeError(f"`{name}` must be a function or None. Received: {name}={value!r}")
     return value

@@ -18,9 +18,11 @@ class Format:
 
     @property
     def version(self) -> int:
+        """The version that this release writes."""
         return len(self.upgrades) + 1
 
     def write(self, content: Stored) -> dict[str, Any]:
+        """The content, marked with its version."""
         return {"version": self.version, **content}
 
     def read(self, stored: Stored) -> dict[str, Any]:
@@ -29,11 +31,11 @@ class Format:
         found = content.pop("version", None)
         found = found.item() if hasattr(found, "item") else found  # Checkpoints hold 0-d arrays.
         if found not in range(1, self.version + 1):
-            later = isinstance(found, numbers.Real) and float(found) > self.version
+            is_later = isinstance(found, numbers.Real) and float(found) > self.version
+            why = "A later release wrote it: upgrade halfstep." if is_later else "It is damaged."
             raise ValueError(
                 f"{self.title} has format version {found!r}, and this halfstep reads up to version "
-                f"{self.version}. "
-                + ("A later release wrote it: upgrade halfstep." if later else "It is damaged.")
+                f"{self.version}. {why}"
             )
         for upgrade in self.upgrades[int(found) - 1 :]:
             content = upgrade(content)

@@ -21,7 +21,7 @@ from halfstep.core.state import (
 )
 
 # Squares of gradients above this overflow float32, which would freeze a weight under Adam.
-LARGEST_NORM = 1.8e19
+_LARGEST_NORM = 1.8e19
 
 # A batch that needs a scale this much lower than one skip leaves it is an outlier.
 _OUTLIER_FACTOR = 2.0**4
@@ -30,7 +30,10 @@ _OUTLIER_FACTOR = 2.0**4
 _LOW_FIRST_SCALE = 2.0**8
 
 # Plain ints: an enum member would fix the dtype in JAX.
-_APPLIED, _OVERFLOW, _NON_FINITE_LOSS, _OVERFLOW_AT_MIN_SCALE = map(int, Outcome)
+_APPLIED = int(Outcome.APPLIED)
+_OVERFLOW = int(Outcome.OVERFLOW)
+_NON_FINITE_LOSS = int(Outcome.NON_FINITE_LOSS)
+_OVERFLOW_AT_MIN_SCALE = int(Outcome.OVERFLOW_AT_MIN_SCALE)
 
 
 def start(rule: Rule, scale: float | None = None) -> State:
@@ -44,11 +47,13 @@ def adopt(rule: Rule, state: State) -> State:
 
     Stock scalers can save a scale of 0 or inf. Neither says anything, so the rule starts over.
     """
-    scale, anchor = (
-        _clamp(HOST, rule, x) if 0 < x < math.inf else rule.initial_scale
-        for x in (state.scale, state.anchor)
-    )
+    scale = _within_bounds(rule, state.scale)
+    anchor = _within_bounds(rule, state.anchor)
     return in_float32(state._replace(scale=scale, anchor=anchor))
+
+
+def _within_bounds(rule: Rule, scale: float) -> float:
+    return _clamp(HOST, rule, scale) if 0 < scale < math.inf else rule.initial_scale
 
 
 def in_float32(state: State) -> State:
@@ -59,7 +64,7 @@ def in_float32(state: State) -> State:
 
 def accepts(scale: Scalar, observation: Observation) -> Scalar:
     """Whether the step may be applied. NaN fails every comparison, so it needs no test."""
-    return (observation.norm / scale < LARGEST_NORM) & observation.loss_finite
+    return (observation.norm / scale < _LARGEST_NORM) & observation.loss_finite
 
 
 def advance(xp: Namespace, rule: Rule, state: State, observation: Observation) -> State:
@@ -94,7 +99,8 @@ def _after_overflow(xp: Namespace, rule: Rule, s: State) -> State:
     hopeless = xp.where(curable, 0, s.hopeless + 1)
     # Overflows before the first applied step are the search for a scale.
     counted = tally.count(xp, s.outcome, (s.applied > 0) | xp.logical_not(curable))
-    return _skip(xp, rule, rule.after_overflow(xp, s)._replace(outcome=counted), outcome, hopeless)
+    lowered = rule.after_overflow(xp, s)._replace(outcome=counted)
+    return _skip(xp, rule, lowered, outcome, hopeless)
 
 
 def after_bad_loss(xp: Namespace, rule: Rule, s: State) -> State:
@@ -116,17 +122,20 @@ def advance_as_stock(xp: Namespace, rule: Rule, state: State, observation: Obser
         return blind
     named = after_bad_loss(xp, rule, state)
     stalled = tally.with_value(named.stalled, tally.value(blind.stalled))
-    return select(
-        xp, observation.loss_finite, blind, blind._replace(outcome=named.outcome, stalled=stalled)
-    )
+    blamed = blind._replace(outcome=named.outcome, stalled=stalled)
+    return select(xp, observation.loss_finite, blind, blamed)
 
 
 def _skip(xp: Namespace, rule: Rule, s: State, outcome: Scalar, hopeless: Scalar) -> State:
     stalled = s.stalled * 0
     if rule.stall_after is not None:
         stalled = xp.where(hopeless >= rule.stall_after, 1, stalled)
-    outcome, stalled = tally.with_value(s.outcome, outcome), tally.with_value(s.stalled, stalled)
-    return s._replace(skipped=s.skipped + 1, outcome=outcome, hopeless=hopeless, stalled=stalled)
+    return s._replace(
+        skipped=s.skipped + 1,
+        outcome=tally.with_value(s.outcome, outcome),
+        hopeless=hopeless,
+        stalled=tally.with_value(s.stalled, stalled),
+    )
 
 
 def outcome_of(state: State) -> Scalar:
@@ -187,10 +196,10 @@ def after_retries(xp: Namespace, rule: Rule, before: State, last: State, used: S
     """
     one_skip = advance(xp, rule, before, Observation(before.scale * math.inf))
     is_searching = before.applied == 0
-    floor = minimum(xp, one_skip.scale, maximum(xp, last.scale, _LOW_FIRST_SCALE))
-    one_skip = one_skip._replace(scale=xp.where(is_searching, floor, one_skip.scale))
+    first_scale = minimum(xp, one_skip.scale, maximum(xp, last.scale, _LOW_FIRST_SCALE))
+    lowered = one_skip._replace(scale=xp.where(is_searching, first_scale, one_skip.scale))
 
-    untaught = select(xp, before.calm > 0, before._replace(calm=before.calm * 0), one_skip)
+    untaught = select(xp, before.calm > 0, before._replace(calm=before.calm * 0), lowered)
     applied_outlier = untaught._replace(**{name: getattr(last, name) for name in COUNTER_FIELDS})
     skipped_outlier = one_skip._replace(retried=last.retried)
     outlier = select(xp, was_applied(last), applied_outlier, skipped_outlier)
@@ -216,7 +225,8 @@ def without_last_skip(xp: Namespace, state: State) -> State:
 
 def after_float32_step(xp: Namespace, state: State) -> State:
     """Count a step that was applied in float32. It says nothing about the scale."""
-    return _after_clean(xp, Fixed(1), state._replace(hopeless=0), 1.0)._replace(anchor=state.anchor)
+    counted = _after_clean(xp, Fixed(1), state._replace(hopeless=0), norm=1.0)
+    return counted._replace(anchor=state.anchor)
 
 
 def summand(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:
@@ -231,7 +241,8 @@ def summand(xp: Namespace, squares: Scalar, loss_finite: Scalar) -> Scalar:
 
 def observation_from_sum(total: Scalar) -> Observation:
     """Read the sum of all ranks' summands."""
-    return Observation(total**0.5, total == total)
+    is_number = total == total  # Only NaN differs from itself.
+    return Observation(total**0.5, loss_finite=is_number)
 
 
 def _least(rule: Rule) -> float:

@@ -18,6 +18,7 @@ def _scale(name: str, value: object) -> float:
 
 
 def _set(rule: "Rule | _Bounded", **values: object) -> None:
+    """Store checked values in a frozen rule."""
     for name, value in values.items():
         object.__setattr__(rule, name, value)
 
@@ -58,9 +59,11 @@ class Adaptive(_Bounded):
     """
 
     def after_clean(self, xp: Namespace, s: State, norm: Scalar) -> State:
+        """The rule's fields after an applied step, whose scaled gradients had that norm."""
         return adaptive.after_clean(xp, s, norm)
 
     def after_overflow(self, xp: Namespace, s: State) -> State:
+        """The rule's fields after a step whose gradients overflowed."""
         return adaptive.after_overflow(xp, s)
 
 
@@ -121,6 +124,7 @@ class Fixed:
 
     @property
     def initial_scale(self) -> float:
+        """The scale, which is the lowest and the highest too."""
         return self.scale
 
     min_scale = max_scale = initial_scale

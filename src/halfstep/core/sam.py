@@ -38,7 +38,8 @@ class SAM:
             value = 0.0 if value == 0 else checks.number(name, value, 0, math.inf)
             object.__setattr__(self, name, value)
         for name in ("adaptive", "per_micro_batch"):
-            if not isinstance(value := getattr(self, name), bool):
+            value = getattr(self, name)
+            if not isinstance(value, bool):
                 raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
 
 
@@ -64,4 +65,5 @@ def stride(xp: Namespace, sam: SAM, squares: Scalar, lifted_squares: Scalar) -> 
 
 def ascent(sam: SAM, weight: Tensor, gradient: Tensor, stride: Stride) -> Tensor:
     """What to add to `weight` for the second pass. The gradient must be finite."""
-    return direction(sam, weight, direction(sam, weight, gradient) * stride.lift * stride.length)
+    step = direction(sam, weight, gradient) * stride.lift * stride.length
+    return direction(sam, weight, step)

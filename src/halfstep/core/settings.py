@@ -46,16 +46,21 @@ def choose_rule(rule: Rule | None, initial_scale: float | None = None, **classic
 def admitting(rule: Bounded, initial_scale: float) -> Bounded:
     """Start `rule` at `initial_scale`, widening its bounds if need be: stock scalers have none."""
     scale = checks.number("initial_scale", initial_scale, 0, float("inf"))
-    low, high = min(rule.min_scale, scale), max(rule.max_scale, scale)
+    low = min(rule.min_scale, scale)
+    high = max(rule.max_scale, scale)
     return dataclasses.replace(rule, initial_scale=scale, min_scale=low, max_scale=high)
 
 
 def rule_to_dict(rule: Rule) -> dict[str, Any]:
+    """The rule as plain data."""
     return {"name": type(rule).__name__, **dataclasses.asdict(rule)}
 
 
 def rule_from_dict(config: Stored) -> Rule:
-    return _RULES[config["name"]](**{k: v for k, v in config.items() if k != "name"})
+    """The rule that `rule_to_dict` gave that for."""
+    fields = dict(config)
+    cls = _RULES[fields.pop("name")]
+    return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,4 +95,8 @@ class StepOptions:
 
     @classmethod
     def from_dict(cls, config: Stored) -> "StepOptions":
-        return cls(**{**config, "sam": config["sam"] and SAM(**config["sam"])})
+        """The options that `dataclasses.asdict` gave that for."""
+        fields = dict(config)
+        if fields["sam"]:
+            fields["sam"] = SAM(**fields["sam"])
+        return cls(**fields)

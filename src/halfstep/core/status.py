@@ -168,6 +168,7 @@ Watch = StallMonitor  # Released pickles name it so.
 
 
 def steps_so_far(status: Status) -> str:
+    """The counts, for the message of a stall."""
     return f"Steps: {status.skipped_steps} skipped and {status.applied_steps} applied so far."
 
 

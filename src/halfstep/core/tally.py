@@ -7,31 +7,44 @@ up to 15, in one block of applied steps, and the lowest is that of the present b
 
 from halfstep.core.state import Namespace, Scalar
 
-BLOCK, _BLOCKS = 141, 7  # These, with the skips among them, make about 1,000 steps.
-_ONE, _BASE = 4, 16
+BLOCK = 141
+"""Applied steps. Seven blocks, with the skips among them, make about 1,000 steps."""
+
+_BLOCKS = 7
+_ONE = 4  # One skip in the present block. Below it are the two bits of the field's value.
+_BASE = 16
 
 
 def value(field: Scalar) -> Scalar:
+    """The field's own value, without the counts."""
     return field % _ONE
 
 
 def with_value(field: Scalar, new: Scalar) -> Scalar:
-    return field - field % _ONE + new
+    """The same counts, with another value."""
+    return field - value(field) + new
 
 
 def count(xp: Namespace, field: Scalar, condition: Scalar) -> Scalar:
-    return xp.where(condition & (field % (_ONE * _BASE) < _ONE * (_BASE - 1)), field + _ONE, field)
+    """Add a skip to the present block, if `condition` holds and its digit is not full."""
+    has_room = field % (_ONE * _BASE) < _ONE * (_BASE - 1)
+    return xp.where(condition & has_room, field + _ONE, field)
 
 
 def uncount(xp: Namespace, field: Scalar) -> Scalar:
-    return xp.where(field % (_ONE * _BASE) >= _ONE, field - _ONE, field)
+    """Take a skip from the present block, if it has one."""
+    has_any = field % (_ONE * _BASE) >= _ONE
+    return xp.where(has_any, field - _ONE, field)
 
 
 def aged(xp: Namespace, field: Scalar, new_block: Scalar) -> Scalar:
     """The counts, with a value of 0. A new block pushes out the oldest."""
     counts = with_value(field, 0)
-    return xp.where(new_block, counts % (_ONE * _BASE ** (_BLOCKS - 1)) * _BASE, counts)
+    without_oldest = counts % (_ONE * _BASE ** (_BLOCKS - 1))
+    return xp.where(new_block, without_oldest * _BASE, counts)
 
 
 def total(field: int) -> int:
-    return sum(field // _ONE // _BASE**block % _BASE for block in range(_BLOCKS))
+    """The skips in all blocks."""
+    digits = field // _ONE
+    return sum(digits // _BASE**block % _BASE for block in range(_BLOCKS))

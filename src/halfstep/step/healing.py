@@ -29,7 +29,8 @@ class Healer:
     """One run's healing, and all that it remembers.
 
     A heal is whole or undone. Unless the batch is applied, the model, the scaler and the random
-    state end as the skip of the first attempt left them, even after an exception.
+    state end as the skip of the first attempt left them. After an exception, the step does not
+    count at all.
     """
 
     def __init__(self) -> None:
@@ -79,14 +80,20 @@ class Healer:
     def _recover_or_undo(self, step: RepeatableStep, advice: Advice) -> StepResult | None:
         """The result of the attempt that was applied, if any was."""
         skipped = step.read_state()
-        with contextlib.ExitStack() as undo:
-            undo.callback(step.write_state, skipped)
-            undo.callback(step.bookmark())
+        before = machine.without_last_skip(HOST, skipped)
+        return_to_skip = step.bookmark()
+        step.rewind()
+        try:
+            result = self._recover(step, before, advice)
+        except BaseException:
             step.rewind()
-            result = self._recover(step, machine.without_last_skip(HOST, skipped), advice)
-            if result is not None:
-                undo.pop_all()
-                self.healed_steps += 1
+            step.write_state(before)
+            raise
+        if result is None:
+            return_to_skip()
+            step.write_state(skipped)
+        else:
+            self.healed_steps += 1
         return result
 
     def _recover(self, step: RepeatableStep, before: State, advice: Advice) -> StepResult | None:

@@ -43,6 +43,8 @@ class AttributeSnapshot:
     Attributes:
         generators: The random generators that were found.
         arrays: The tensors and arrays that the objects hold as attributes.
+        copies: By its `id`, each container with a copy of it.
+        lengths: By its `id`, each large container with its length.
     """
 
     def __init__(
@@ -58,8 +60,8 @@ class AttributeSnapshot:
         self.generators: list[object] = []
         self.arrays: list[object] = []
         self._whole = whole
-        self._copies: dict[int, tuple[_Container, _Container]] = {}
-        self._lengths: dict[int, tuple[_Container, int]] = {}
+        self.copies: dict[int, tuple[_Container, _Container]] = {}
+        self.lengths: dict[int, tuple[_Container, int]] = {}
         found = list(values)
         for owner in owners:
             found += self._note_attributes(owner)
@@ -71,9 +73,9 @@ class AttributeSnapshot:
     def _note_attributes(self, owner: object) -> list[object]:
         """Copy the owner's table of attributes, and return the values that may hold more state."""
         table = vars(owner)
-        if id(table) in self._copies:
+        if id(table) in self.copies:
             return []
-        self._copies[id(table)] = (table, table.copy())
+        self.copies[id(table)] = (table, table.copy())
         names = table.keys() - _MACHINERY if isinstance(owner, nn.Module) else table.keys()
         values = [table[name] for name in names if type(table[name]) not in _ATOMS]
         self.arrays += [value for value in values if isinstance(value, Tensor | np.ndarray)]
@@ -95,34 +97,34 @@ class AttributeSnapshot:
         return inner
 
     def _note_container(self, container: _Container) -> Iterable[object]:
-        if id(container) in self._copies:
+        if id(container) in self.copies:
             return ()
         length = len(container)
         if length > _MOST_COPIED and not self._whole:
-            self._lengths[id(container)] = (container, length)
+            self.lengths[id(container)] = (container, length)
             return ()
         is_dict = isinstance(container, dict)
         copy = dict(container) if is_dict else list(container)
-        self._copies[id(container)] = (container, copy)
+        self.copies[id(container)] = (container, copy)
         if length > _MOST_ENTERED:
             return ()
         return container.values() if is_dict else copy
 
     def restore(self) -> None:
         """Put it all back, in the same objects."""
-        for container, copy in self._copies.values():
+        for container, copy in self.copies.values():
             for edit in _edits(container, _contents(container), copy):
                 edit()
-        for container, length in self._lengths.values():
+        for container, length in self.lengths.values():
             _truncate(container, length)
 
     def edits_until(self, later: "AttributeSnapshot") -> list[Edit]:
         """What was changed between the two snapshots. Ask before either is restored."""
         edits = []
-        for key, (container, copy) in self._copies.items():
-            if key in later._copies:
-                edits += _edits(container, copy, later._copies[key][1])
-        for key, (container, length) in later._lengths.items():
+        for key, (container, copy) in self.copies.items():
+            if key in later.copies:
+                edits += _edits(container, copy, later.copies[key][1])
+        for key, (container, length) in later.lengths.items():
             earlier = self._length_of(key)
             if isinstance(container, list) and earlier is not None and earlier < length:
                 edits.append(functools.partial(container.extend, container[earlier:length]))
@@ -132,9 +134,9 @@ class AttributeSnapshot:
         return edits
 
     def _length_of(self, key: int) -> int | None:
-        if key in self._copies:
-            return len(self._copies[key][1])
-        return self._lengths[key][1] if key in self._lengths else None
+        if key in self.copies:
+            return len(self.copies[key][1])
+        return self.lengths[key][1] if key in self.lengths else None
 
 
 class _Kind(enum.Enum):

@@ -24,16 +24,27 @@ def map_arrays(
     """
     if isinstance(tree, Tensor | np.ndarray) or (is_leaf and is_leaf(tree)):
         return function(tree)
-    items: Iterable[tuple[Any, Any]] = ()
+    changes = {}
+    for key, old in _items(tree):
+        new = map_arrays(function, old, is_leaf)
+        if new is not old:
+            changes[key] = new
+    return _changed(tree, changes) if changes else tree
+
+
+def _items(tree: Batch) -> Iterable[tuple[Any, Any]]:
+    """What a container holds, by index, key or field. Anything else holds nothing."""
     if isinstance(tree, tuple | list):
-        items = enumerate(tree)
-    elif isinstance(tree, MutableMapping):
-        items = tree.items()
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        items = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
-    changes = {k: new for k, old in items if (new := map_arrays(function, old, is_leaf)) is not old}
-    if not changes:
-        return tree
+        return enumerate(tree)
+    if isinstance(tree, MutableMapping):
+        return tree.items()
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    return ()
+
+
+def _changed(tree: Batch, changes: dict[Any, object]) -> Batch:
+    """A copy of the container, with those items replaced."""
     if isinstance(tree, tuple):
         values = [changes.get(index, old) for index, old in enumerate(tree)]
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
@@ -46,40 +57,42 @@ def map_arrays(
     return result
 
 
-def arrays_in(tree: Batch) -> list[Array]:
+def arrays_in(tree: Batch, is_leaf: Callable[[object], bool] | None = None) -> list[Array]:
+    """All that `map_arrays` would give to its function."""
     found = []
 
     def collect(array: Array) -> Array:
         found.append(array)
         return array
 
-    map_arrays(collect, tree)
+    map_arrays(collect, tree, is_leaf)
     return found
 
 
 def split(batch: Batch, steps: int) -> list[tuple[Batch, int]]:
     """Micro-batches, each with its number of examples."""
-    arrays = {len(array) for array in arrays_in(batch) if array.ndim}
-    is_ragged = len(arrays) > 1  # As with lists of images, each of its own size.
-    sizes = set(map(len, _columns(batch))) if is_ragged or not arrays else arrays
+    lengths = {len(array) for array in arrays_in(batch) if array.ndim}
+    is_ragged = len(lengths) > 1  # As with lists of images, each of its own size.
+    sizes = set(map(len, _columns(batch))) if is_ragged or not lengths else lengths
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(
             f"accumulation_steps={steps} splits the batch along the first dimension, which all its "
-            f"tensors must share. Received: first dimensions {sorted(arrays or sizes)}"
+            f"tensors must share. Received: first dimensions {sorted(lengths or sizes)}"
         )
     [size] = sizes
 
     def is_column(node: object) -> bool:
+        """Whether it is a list with one item for each example."""
         if not isinstance(node, list | tuple) or len(node) != size:
             return False
         if node is batch:
-            return all(isinstance(item, str | bytes) for item in node)
+            return _are_texts(node)
         # A tuple of numbers is more likely a shape. Collating makes lists and tuples of strings.
         is_shape = isinstance(node, tuple) and all(isinstance(item, Number) for item in node)
         return is_ragged or not (is_shape or arrays_in(node))
 
     def rows(start: int, stop: int) -> Batch:
-        return map_arrays(lambda x: x[start:stop] if getattr(x, "ndim", 1) else x, batch, is_column)
+        return map_arrays(lambda x: x[start:stop] if _has_rows(x) else x, batch, is_column)
 
     parts = np.array_split(np.arange(size), min(steps, size))
     return [(rows(part[0], part[-1] + 1), len(part)) for part in parts]
@@ -87,12 +100,17 @@ def split(batch: Batch, steps: int) -> list[tuple[Batch, int]]:
 
 def _columns(batch: Batch) -> list[Sized]:
     """The arrays and lists that the batch is made of, or itself if it is a list of texts."""
-    found: list[Sized] = []
 
     def is_column(node: object) -> bool:
-        return isinstance(node, list | tuple) and (
-            node is not batch or all(isinstance(item, str | bytes) for item in node)
-        )
+        return isinstance(node, list | tuple) and (node is not batch or _are_texts(node))
 
-    map_arrays(lambda x: found.append(x) or x, batch, is_column)  # type: ignore[func-returns-value]
-    return [x for x in found if getattr(x, "ndim", 1)]
+    return [column for column in arrays_in(batch, is_column) if _has_rows(column)]
+
+
+def _are_texts(items: Iterable[object]) -> bool:
+    return all(isinstance(item, str | bytes) for item in items)
+
+
+def _has_rows(column: object) -> bool:
+    """Lists do, and so do all arrays but scalars."""
+    return getattr(column, "ndim", 1) > 0

@@ -63,7 +63,7 @@ class ModelSnapshot:
             frozen = []  # FSDP2 frees and refills their memory.
         self.tensors = {id(value): value for value in values if is_plain_leaf(value)}
         cache = MutationCache() if cache is None else cache
-        self._values = TensorSnapshot(self.tensors.values(), frozen, cache)
+        self.values = TensorSnapshot(self.tensors.values(), frozen, cache)
 
     def restore(self) -> None:
         """Put it all back."""
@@ -71,7 +71,7 @@ class ModelSnapshot:
 
     def keep_finite_if(self, condition: Scalar) -> None:
         """Put back the old values, except where `condition` holds and the new one is finite."""
-        self._values.keep_finite_if(condition)
+        self.values.keep_finite_if(condition)
         for tables in self._tables:
             changes = [change for table in tables for change in _assignments(table)]
             if not any(_holds_tensors(each.old) or _holds_tensors(each.new) for each in changes):
@@ -86,7 +86,7 @@ class ModelSnapshot:
 
     def writes_until(self, later: "ModelSnapshot") -> list[Callable[[], object]]:
         """The writes to tensors that were made between the two snapshots."""
-        return self._values.edits_until(later._values)
+        return self.values.edits_until(later.values)
 
 
 def is_plain_leaf(value: object) -> bool:

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-from halfstep._patching import Patch, Shared
+from halfstep._patching import Patch, Shared, method_replaced
 from halfstep.integrations import peft
 
 if TYPE_CHECKING or torch.distributed.is_available():
@@ -35,16 +35,22 @@ COMPILED_MODULE = "_orig_mod"
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
 
-AUTOCAST_SWITCH, AUTOCAST_DTYPE = (Patch(torch, f"set_autocast_{x}") for x in ("enabled", "dtype"))
-"""A model may enter autocast itself, as Accelerate makes it. Nothing else overrules that."""
+# A model may enter autocast itself, as Accelerate makes it. Nothing else overrules that.
+AUTOCAST_SWITCH = Patch(torch, "set_autocast_enabled")
+AUTOCAST_DTYPE = Patch(torch, "set_autocast_dtype")
 
 ACCELERATOR = torch._C._get_accelerator().type.replace("cpu", "cuda")
 """The type of device that this build has besides the CPU. Asking so starts no driver."""
 
 CHILDREN = "_modules"
+"""The attribute in which a module keeps its submodules."""
 
-CONVERT, REPLICATE, SCRIPT = "_apply", "_replicate_for_data_parallel", "__prepare_scriptable__"
-"""The methods behind `.half()`, `DataParallel` and `torch.jit.script`, none of which has a hook."""
+# The methods behind `.half()`, `DataParallel` and `torch.jit.script`, none of which has a hook.
+CONVERT = "_apply"
+REPLICATE = "_replicate_for_data_parallel"
+SCRIPT = "__prepare_scriptable__"
+
+_END_OF_JOIN = "_sync_final_model"
 
 
 def autocast_device(model: nn.Module) -> str:
@@ -98,6 +104,7 @@ def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def children(module: nn.Module) -> dict[str, Any]:
+    """A module's submodules. `named_children` leaves out those that it holds twice."""
     return dict(module._modules.items())
 
 
@@ -107,10 +114,12 @@ def users_class(module: nn.Module) -> type:
 
 
 def is_pytorchs_own(module: nn.Module) -> bool:
+    """Whether its class is PyTorch's, and so holds no code of the user's."""
     return users_class(module).__module__.startswith("torch.")
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 manages it."""
     return isinstance(module, FSDPModule)
 
 
@@ -134,13 +143,16 @@ class _AfterJoin:
     """Stands in for the last thing that `join` does on every rank. A copy of the model drops it."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
-        self.model, self.listeners = weakref.ref(model), list[weakref.WeakMethod[Any]]()
+        self.model = weakref.ref(model)
+        self.listeners: list[weakref.WeakMethod[Any]] = []
 
     def __call__(self, is_last_joiner: bool) -> None:
         model: Any = self.model()
         DistributedDataParallel._sync_final_model(model, is_last_joiner)
-        for listener in filter(None, (reference() for reference in self.listeners)):
-            listener(model, model._authoritative_rank)
+        for reference in self.listeners:
+            listener = reference()
+            if listener is not None:
+                listener(model, model._authoritative_rank)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (DistributedDataParallel._sync_final_model, self.model())
@@ -148,8 +160,10 @@ class _AfterJoin:
 
 def after_join(model: DistributedDataParallel, listener: Callable[[Any, int], None]) -> None:
     """Tell a method the model and the rank that went furthest. `model.join()` takes no hooks."""
-    if not isinstance(hook := vars(model).get("_sync_final_model"), _AfterJoin):
-        hook = vars(model)["_sync_final_model"] = _AfterJoin(model)
+    hook = vars(model).get(_END_OF_JOIN)
+    if not isinstance(hook, _AfterJoin):
+        hook = _AfterJoin(model)
+        vars(model)[_END_OF_JOIN] = hook
     hook.listeners.append(weakref.WeakMethod(listener))
 
 
@@ -157,11 +171,9 @@ def after_join(model: DistributedDataParallel, listener: Callable[[Any, int], No
 def unsynced(model: nn.Module) -> Iterator[None]:
     """Keep DDP from every collective. `no_sync` would spare only those of the gradients."""
     with contextlib.ExitStack() as undo:
-        for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
-            if own := vars(ddp).get("forward"):
-                undo.callback(vars(ddp).update, forward=own)
-            vars(ddp)["forward"] = ddp.module
-            undo.callback(vars(ddp).pop, "forward")
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                undo.enter_context(method_replaced(module, "forward", module.module))
         yield
 
 
@@ -211,4 +223,5 @@ def is_in_backward() -> bool:
 
 
 def writes_in_place(operation: "torch._ops.OpOverload") -> bool:
+    """Whether the operation changes one of its arguments."""
     return operation._schema.is_mutable

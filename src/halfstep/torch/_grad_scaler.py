@@ -24,7 +24,7 @@ from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._engine import Part, TorchEngine
 from halfstep.torch._moments import Scope
-from halfstep.torch._names import Optimizers, named
+from halfstep.torch._names import OptimizerHistory, named
 from halfstep.torch._scaler import Scaler
 from halfstep.torch._state_store import Mode
 
@@ -89,7 +89,7 @@ class GradScaler(torch.amp.GradScaler):
         self._progress: dict[int, _Progress] = {}
         self._checked_for: dict[int, int] = {}  # By optimizer: how many gradients it had then.
         self._cache = MutationCache()
-        self._optimizers = Optimizers()
+        self._history = OptimizerHistory()
 
     @property
     def rule(self) -> Rule:
@@ -198,7 +198,7 @@ class GradScaler(torch.amp.GradScaler):
         divisor = None if progress.unscaled else scaler.scale
         result = _optimizers.step_if(optimizer, accepted, divisor, *args, **kwargs)
         progress.stepped = True
-        self._optimizers.note(optimizer, accepted)
+        self._history.note(optimizer, accepted)
         return result
 
     @torch.compiler.disable
@@ -231,7 +231,7 @@ class GradScaler(torch.amp.GradScaler):
         if new_scale is not None:
             scaler.replace(scaler.store.read()._replace(scale=new_scale, calm=calm))
         if totals:
-            scaler.poll(self._optimizers.explain)
+            scaler.poll(self._history.explain)
 
     def _checked(self, new_scale: float | Tensor) -> float:
         scale = float(new_scale)

@@ -17,7 +17,7 @@ from halfstep.core.state import Observation
 from halfstep.torch import _optimizers
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._copies import MutationCache
-from halfstep.torch._names import Optimizers
+from halfstep.torch._names import OptimizerHistory
 from halfstep.torch._scaler import Scaler
 
 
@@ -29,7 +29,7 @@ class ManualSteps:
         self._model = model
         self._optimizers = optimizers
         self._cache = MutationCache()
-        self._history = Optimizers()
+        self._history = OptimizerHistory()
         self._has_checked_weights = False
         self._measured: dict[int, Tensor] = {}  # The sums of the optimizers that are unscaled.
         self._applied: dict[int, bool] = {}  # By optimizer, for its latest step on this batch.

@@ -1,6 +1,7 @@
 """Naming weights and optimizers in a message, as their user knows them."""
 
 import weakref
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,32 +15,61 @@ def named(optimizer: Optimizer, weights: list[Tensor]) -> dict[str, Tensor]:
     """By their paths in the outermost module that holds them, or else in the optimizer."""
     if not weights:
         return {}
-    names: dict[int, str] = {}
-    for i, group in enumerate(optimizer.param_groups):
-        names |= {id(p): f"param_groups[{i}]['params'][{j}]" for j, p in enumerate(group["params"])}
-    modules = [m for m in _compat.instances_of(nn.Module) if "training" in vars(m)]
+    names = _places_in(optimizer) | _paths_in_models() | _names_given_to(optimizer)
+    return {names[id(weight)]: weight for weight in weights}
+
+
+def _places_in(optimizer: Optimizer) -> dict[int, str]:
+    places = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for index, weight in enumerate(group["params"]):
+            places[id(weight)] = f"param_groups[{number}]['params'][{index}]"
+    return places
+
+
+def _paths_in_models() -> dict[int, str]:
+    """Of the weights of every model in the process. It is slow, and only for a message."""
+    modules = [module for module in _compat.instances_of(nn.Module) if "training" in vars(module)]
     inner = {id(child) for module in modules for child in module.children()}
+    paths = {}
     for module in modules:
         if id(module) not in inner:
-            names |= {id(p): name for name, p in nn.Module.named_parameters(module)}
+            paths |= {id(weight): path for path, weight in nn.Module.named_parameters(module)}
+    return paths
+
+
+def _names_given_to(optimizer: Optimizer) -> dict[int, str]:
+    """An optimizer that was made from `named_parameters()` keeps the names."""
+    names = {}
     for group in optimizer.param_groups:
-        names.update(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
-    return {names[id(p)]: p for p in weights}
+        for weight, name in zip(group["params"], group.get("param_names", ()), strict=False):
+            names[id(weight)] = name
+    return names
 
 
-class Optimizers:
+class _Steps(NamedTuple):
+    applied: Scalar
+    was_last_applied: Scalar
+
+
+class OptimizerHistory:
     """What became of the steps of each optimizer that shares a scaler."""
 
     def __init__(self) -> None:
-        self._steps = weakref.WeakKeyDictionary[Optimizer, tuple[Scalar, Scalar]]()
+        self._steps = weakref.WeakKeyDictionary[Optimizer, _Steps]()
 
     def note(self, optimizer: Optimizer, accepted: Scalar) -> None:
+        """Count a step."""
+        earlier = self._steps.get(optimizer)
+        applied = 0 if earlier is None else earlier.applied
         # With one optimizer the state has the count, and a tensor is spared the addition.
-        applied = self._steps.get(optimizer, (0, None))[0]
-        counts = isinstance(accepted, bool) or len(self._steps) != 1 or optimizer not in self._steps
-        self._steps[optimizer] = applied + accepted if counts else applied, accepted
+        is_only_one = earlier is not None and len(self._steps) == 1
+        if isinstance(accepted, bool) or not is_only_one:
+            applied = applied + accepted
+        self._steps[optimizer] = _Steps(applied, accepted)
 
     def explain(self, status: Status) -> str:
+        """Say which optimizer is at fault in a stall."""
         if len(self._steps) < 2:
             return steps_so_far(status)
         sentences = []
