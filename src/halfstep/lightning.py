@@ -154,12 +154,12 @@ class Precision(plugins.Precision):
         result = closure()
         if self._manual is not None:
             self._manual.unscale(optimizer)
-            self._after_closure(model, optimizer)
+            internals.run_hooks_and_clip(self, model, optimizer)
             self._manual.step(optimizer, **kwargs)
             return result
         assert self._automatic is not None
         applies = self._automatic.decide(optimizer, closure)
-        self._after_closure(model, optimizer)
+        internals.run_hooks_and_clip(self, model, optimizer)
         if applies:
             optimizer.step(**kwargs)
         return result

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from halfstep.core import alarms, machine
 from halfstep.core.alarms import Advice
@@ -66,12 +66,16 @@ class Status:
     zero_steps: int = 0
     healed_steps: int = 0
 
-    _evidence: ClassVar[_Evidence | None] = None
-    """Set by the monitor that read this status. It is no field, so `asdict` stays plain data."""
+    _evidence: dataclasses.InitVar[_Evidence | None] = None
+    """From the monitor that read this status. It is no field, so `asdict` stays plain data."""
+
+    def __post_init__(self, evidence: _Evidence | None) -> None:
+        object.__setattr__(self, "_evidence", evidence)
 
     def check(self) -> None:
         """Raise `StallError` if the run is stalled. Warn if it drops batches, or learns nothing."""
-        evidence = self._evidence or _Evidence(StallMonitor(), overflows=0, bad_losses=0)
+        evidence = vars(self).get("_evidence")
+        evidence = evidence or _Evidence(StallMonitor(), overflows=0, bad_losses=0)
         evidence.monitor.warn_or_raise(self, evidence.overflows, evidence.bad_losses)
 
     def __getstate__(self) -> dict[str, object]:
@@ -106,7 +110,10 @@ class StallMonitor:
     def status(self, state: State, healed_steps: int = 0) -> Status:
         """Read a state whose values are on the host."""
         outcome = Outcome(int(machine.outcome_of(state)))
-        status = Status(
+        evidence = _Evidence(
+            self, machine.recent_overflows(state), machine.recent_bad_losses(state)
+        )
+        return Status(
             scale=float(state.scale),
             applied_steps=int(state.applied),
             skipped_steps=int(state.skipped),
@@ -116,11 +123,8 @@ class StallMonitor:
             cause=_CAUSES[outcome],
             zero_steps=int(state.zeros),
             healed_steps=healed_steps,
+            _evidence=evidence,
         )
-        overflows = machine.recent_overflows(state)
-        bad_losses = machine.recent_bad_losses(state)
-        object.__setattr__(status, "_evidence", _Evidence(self, overflows, bad_losses))
-        return status
 
     def after(
         self, steps: int, rule: Rule, read: Callable[[], State], explain: Explain | None = None

@@ -7,7 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.plugins import Precision
 from torch import Tensor
+from torch.optim import Optimizer
 
 from halfstep import _patching
 
@@ -28,6 +30,11 @@ def replace_output(closure: object, output: Any, trainer: Trainer) -> None:
     """
     if isinstance(closure, Closure):
         closure._result = _result(output, trainer)
+
+
+def run_hooks_and_clip(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:
+    """What every precision plugin does between the backward pass and the optimizer's step."""
+    plugin._after_closure(module, optimizer)
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -64,7 +64,8 @@ class TrainerHooks(ScalerView):
         trainer.accelerator.scaler = self
         _patching.wrap_method(trainer, "train", self._train)
         _patching.wrap_method(trainer, "training_step", self._training_step)
-        _patching.wrap_method(trainer, "prediction_step", self._prediction_step)
+        _patching.wrap_method(trainer, "prediction_step", self._call_in_float16)
+        _patching.wrap_method(trainer, "compute_loss", self._call_in_float16)
         _patching.wrap_method(trainer, "log", self._log)
         if internals.overrides_prepare_inputs(trainer, transformers.Trainer):
             _patching.wrap_method(trainer, internals.PREPARE_INPUTS, self._prepare_inputs)
@@ -99,11 +100,11 @@ class TrainerHooks(ScalerView):
         wrapped = model if isinstance(model, nn.DataParallel) else self._trainer.model
         return self._precision.on(self._trainer.accelerator, wrapped)
 
-    def _prediction_step(
-        self, step: _Method, model: nn.Module, *args: object, **kwargs: object
+    def _call_in_float16(
+        self, method: _Method, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
         with self._in_float16(model):
-            return step(model, *args, **kwargs)
+            return method(model, *args, **kwargs)
 
     def _training_step(
         self, step: _Method, model: nn.Module, inputs: Any, *args: object, **kwargs: object

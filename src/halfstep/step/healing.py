@@ -85,8 +85,7 @@ class Healer:
         step.rewind()
         try:
             result = self._recover(step, before, advice)
-        except BaseException:
-            step.rewind()
+        except BaseException:  # The pass that raised has put the model back.
             step.write_state(before)
             raise
         if result is None:

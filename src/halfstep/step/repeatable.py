@@ -45,6 +45,9 @@ class RepeatableCall(abc.ABC):
         The plan holds the layers of all earlier repairs too.
         """
 
+    def restore_batch(self) -> None:  # noqa: B027
+        """Give the batch back any keys that a pass has popped or assigned."""
+
     @property
     def is_alone(self) -> bool:
         """Whether there are no other ranks, whose passes would have to pair up with this one's."""

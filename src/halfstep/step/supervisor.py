@@ -65,6 +65,7 @@ def _add_diagnosis(stall: StallError, step: RepeatableStep) -> None:
     """Give the error the batch that has just failed, and its diagnosis."""
     if step.batch is None:
         return
+    step.restore_batch()
     stall.batch = step.batch
     diagnoses = examination.diagnose(step)
     if diagnoses.reports:

@@ -58,7 +58,7 @@ class AttributeSnapshot:
             whole: Copy large containers too, so that even what is taken from them comes back.
         """
         self.generators: list[object] = []
-        self.arrays: list[object] = []
+        self.arrays: list[Any] = []
         self._whole = whole
         self.copies: dict[int, tuple[_Container, _Container]] = {}
         self.lengths: dict[int, tuple[_Container, int]] = {}
@@ -85,7 +85,8 @@ class AttributeSnapshot:
         """Note each value that holds state, and return what those hold in turn."""
         inner: list[object] = []
         for value in values:
-            kind = _kind_of(type(value))
+            cls: type = type(value)
+            kind = _kind_of(cls)
             if kind is _Kind.CONTAINER:
                 inner += self._note_container(value)
             elif kind is _Kind.TUPLE and len(value) <= _MOST_ENTERED:

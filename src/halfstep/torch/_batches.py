@@ -46,7 +46,7 @@ def _items(tree: Batch) -> Iterable[tuple[Any, Any]]:
 def _changed(tree: Batch, changes: dict[Any, object]) -> Batch:
     """A copy of the container, with those items replaced."""
     if isinstance(tree, tuple):
-        values = [changes.get(index, old) for index, old in enumerate(tree)]
+        values: list[Any] = [changes.get(index, old) for index, old in enumerate(tree)]
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
     result = copy.copy(tree)
     for key, new in changes.items():

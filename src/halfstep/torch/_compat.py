@@ -182,7 +182,7 @@ def forget_unfinished_pass(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             module.reducer._reset_state()
-    outermost = next(filter(is_fully_sharded, model.modules()), None)
+    outermost: Any = next(filter(is_fully_sharded, model.modules()), None)
     if hasattr(outermost, "reset_iter_state"):  # Older versions of PyTorch have no way to.
         outermost.reset_iter_state()
 

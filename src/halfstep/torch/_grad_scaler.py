@@ -75,7 +75,7 @@ class GradScaler(torch.amp.GradScaler):
         if init_scale is None and rule is None:
             init_scale = _STOCK_SCALE
         chosen: Rule = Fixed(1)
-        if self._enabled:
+        if self.is_enabled():
             chosen = settings.choose_rule(
                 rule,
                 init_scale,
@@ -85,6 +85,7 @@ class GradScaler(torch.amp.GradScaler):
             )
         self._scaler = Scaler(chosen, process_group)
         self._scaler.joins.follow_all_models(process_group)
+        self._device_type = device
         self._rule_was_given = rule is not None
         self._progress: dict[int, _Progress] = {}
         self._checked_for: dict[int, int] = {}  # By optimizer: how many gradients it had then.
@@ -96,6 +97,8 @@ class GradScaler(torch.amp.GradScaler):
         """The rule that moves the scale."""
         return self._scaler.rule
 
+    # These four private methods, and `_scale`, are the stock class's. Libraries use them.
+
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         self._scaler.joins.follow_all_models(self._scaler.group)
         self._scale = self._scaler.store.scale_on(torch.device(dev))
@@ -103,9 +106,22 @@ class GradScaler(torch.amp.GradScaler):
     def _get_growth_tracker(self) -> int:
         return self._scaler.store.read().calm
 
+    def _found_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
+        total = self._progress_of(optimizer).total
+        if total is None:
+            return {}
+        found = torch.as_tensor(total).isfinite().logical_not().float()
+        return {found.device: found}
+
+    def _check_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
+        self._measure(optimizer, verb="_check_inf_per_device")
+        return self._found_inf_per_device(optimizer)
+
+    # A step
+
     def scale(self, outputs: Any) -> Any:
         """Multiply a tensor, or each in an iterable, by the scale, in float32."""
-        if not self._enabled:
+        if not self.is_enabled():
             return outputs
         if isinstance(outputs, Tensor):
             if self._scaler.store.scale is None:
@@ -132,7 +148,7 @@ class GradScaler(torch.amp.GradScaler):
                     f"{verb}() was called, but the loss was never scaled. Call "
                     "`scaler.scale(loss).backward()` first."
                 )
-            self._lazy_init_scale_growth_tracker(torch.device(self._device))  # To vote.
+            self._lazy_init_scale_growth_tracker(torch.device(self._device_type))  # To vote.
         scaler.store.keep_scale_of_gradients()
         # As in the stock class, and since it may be another optimizer's, a bad loss counts only on
         # top of bad gradients. But a rank that holds a shard of them cannot tell if they are.
@@ -159,7 +175,7 @@ class GradScaler(torch.amp.GradScaler):
     @torch.no_grad()
     def unscale_(self, optimizer: Optimizer) -> None:
         """Unscale the optimizer's gradients in place, to clip or inspect them. Does not wait."""
-        if not self._enabled:
+        if not self.is_enabled():
             return
         progress = self._progress_of(optimizer)
         if progress.stepped:
@@ -178,7 +194,7 @@ class GradScaler(torch.amp.GradScaler):
 
         Waits on the device, unless the optimizer is fused.
         """
-        if not self._enabled:
+        if not self.is_enabled():
             return optimizer.step(*args, **kwargs)
         if "closure" in kwargs:
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
@@ -210,7 +226,7 @@ class GradScaler(torch.amp.GradScaler):
         Raises:
             halfstep.StallError: After `stall_after` hopeless skips in a row.
         """
-        if not self._enabled:
+        if not self.is_enabled():
             return
         scaler = self._scaler
         totals = [
@@ -243,17 +259,6 @@ class GradScaler(torch.amp.GradScaler):
             )
         return scale
 
-    def _found_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
-        total = self._progress_of(optimizer).total
-        if total is None:
-            return {}
-        found = torch.as_tensor(total).isfinite().logical_not().float()
-        return {found.device: found}
-
-    def _check_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Tensor]:
-        self._measure(optimizer, "_check_inf_per_device")
-        return self._found_inf_per_device(optimizer)
-
     def status(self) -> Status:
         """The scaler's state. May wait on the device."""
         return self._scaler.monitor.status(self._scaler.store.read())
@@ -284,7 +289,7 @@ class GradScaler(torch.amp.GradScaler):
         engine = TorchEngine(scope, optimizer, backward, self._scaler.ranks, repeated=Part(None))
         with _interrupts.deferred():
             result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
-        if self._enabled:
+        if self.is_enabled():
             progress = self._progress_of(optimizer)
             progress.overflowed = result.overflowed | progress.overflowed
             progress.buffers = progress.buffers or before
@@ -298,7 +303,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def get_scale(self) -> float:
         """The current scale, or 1 if disabled. May wait on the device."""
-        return self._scaler.store.read().scale if self._enabled else 1.0
+        return self._scaler.store.read().scale if self.is_enabled() else 1.0
 
     def get_growth_factor(self) -> float:
         return _stock.as_backoff(self.rule).growth_factor
@@ -322,17 +327,21 @@ class GradScaler(torch.amp.GradScaler):
 
     def state_dict(self) -> dict[str, Any]:
         """The stock class's five entries, and the rest of the state under "halfstep"."""
-        return _stock.state_dict(self._scaler) if self._enabled else {}
+        return _stock.state_dict(self._scaler) if self.is_enabled() else {}
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Load this class's state or the stock one's, with its settings unless `rule` was given."""
-        if self._enabled:
+        if self.is_enabled():
             _stock.load_state_dict(self._scaler, state_dict, keep_rule=self._rule_was_given)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._progress:
             raise AssertionError("A GradScaler can be pickled only between update() and a step.")
-        return {"device": self._device, "enabled": self._enabled, "state": self.state_dict()}
+        return {
+            "device": self._device_type,
+            "enabled": self.is_enabled(),
+            "state": self.state_dict(),
+        }
 
     def __setstate__(self, state: formats.Stored) -> None:
         GradScaler.__init__(self, state["device"], enabled=state["enabled"])

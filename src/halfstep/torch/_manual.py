@@ -67,7 +67,7 @@ class ManualSteps:
         """Bring the gradients that other optimizers still hold to the new scale."""
         if factor == 1:
             return
-        held = {}
+        held: dict[int, Tensor] = {}
         for other in self._optimizers:
             if other is not stepped and id(other) not in self._measured:
                 held |= {id(gradient): gradient for gradient in _optimizers.gradients(other)}

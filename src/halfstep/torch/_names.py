@@ -31,7 +31,7 @@ def _paths_in_models() -> dict[int, str]:
     """Of the weights of every model in the process. It is slow, and only for a message."""
     modules = [module for module in _compat.instances_of(nn.Module) if "training" in vars(module)]
     inner = {id(child) for module in modules for child in module.children()}
-    paths = {}
+    paths: dict[int, str] = {}
     for module in modules:
         if id(module) not in inner:
             paths |= {id(weight): path for path, weight in nn.Module.named_parameters(module)}

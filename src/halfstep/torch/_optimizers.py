@@ -1,6 +1,6 @@
 """Reading a PyTorch optimizer, and stepping it on scaled gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,13 +30,13 @@ def main_device(optimizer: Optimizer) -> torch.device:
     return next((weight.device for weight in weights if not weight.is_cpu), torch.device("cpu"))
 
 
-def refuse_float16(named: dict[str, Tensor]) -> None:
+def refuse_float16(named: Mapping[str, Tensor]) -> None:
     """Raise if any of these weights is trained in float16."""
     names = _trained_in(torch.float16, named)
     checks.no_float16_weights(names, "call `model.float()`, and run it under `torch.autocast`")
 
 
-def warn_of_bfloat16(named: dict[str, Tensor]) -> None:
+def warn_of_bfloat16(named: Mapping[str, Tensor]) -> None:
     """Warn if any of these weights is trained in bfloat16."""
     checks.warn_of_bfloat16_weights(
         _trained_in(torch.bfloat16, named),
@@ -45,7 +45,7 @@ def warn_of_bfloat16(named: dict[str, Tensor]) -> None:
     )
 
 
-def _trained_in(dtype: torch.dtype, named: dict[str, Tensor]) -> list[str]:
+def _trained_in(dtype: torch.dtype, named: Mapping[str, Tensor]) -> list[str]:
     return [
         name for name, weight in named.items() if weight.requires_grad and weight.dtype == dtype
     ]

@@ -103,6 +103,9 @@ class RecordedStep(TorchStep):
     def rewind(self) -> None:
         self._recording.rewind()
 
+    def restore_batch(self) -> None:
+        self._recording.restore_batches()
+
     def _parts(self) -> list[Batch]:
         return [self._recording.passes[number].inputs for number in self._numbers_with_loss()]
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from halfstep.step.engine import Batch
-from halfstep.torch._attributes import Edit
+from halfstep.torch._attributes import AttributeSnapshot, Edit
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
 
 T = TypeVar("T")
@@ -80,6 +80,7 @@ class Recording:
         recorded = RecordedPass(batch, run, inputs=batch)
         self.passes.append(recorded)
         if self._first is None:
+            self._restore_batches.append(AttributeSnapshot((), [batch]).restore)
             return recorded
         if len(self.passes) == 1:
             recorded.start = self._first

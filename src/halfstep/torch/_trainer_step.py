@@ -15,6 +15,7 @@ from halfstep.core.settings import StepOptions
 from halfstep.step import program
 from halfstep.step.engine import Batch, Logs, StepResult
 from halfstep.torch import _batches, _compat
+from halfstep.torch._attributes import AttributeSnapshot
 from halfstep.torch._engine import Part, TorchEngine, TorchSnapshot, backward_zeros, loss_and_logs
 from halfstep.torch._moments import Scope
 from halfstep.torch._repeatable import Subject, TorchStep
@@ -49,6 +50,7 @@ class TrainerStep(TorchStep):
         loss_fn = recipe.loss_fn if recipe.dtype == torch.float16 else None
         super().__init__(Subject(scope.model, loss_fn), scope, optimizer, scaler, options)
         self.batch = batch
+        self._containers = AttributeSnapshot((), [batch])
         self._recipe = recipe
         self._before: TorchSnapshot | None = None  # The start of the latest attempt.
 
@@ -70,6 +72,9 @@ class TrainerStep(TorchStep):
     def rewind(self) -> None:
         assert self._before is not None
         self._before.restore()
+
+    def restore_batch(self) -> None:
+        self._containers.restore()
 
     def _parts(self) -> list[Batch]:
         steps = self.options.accumulation_steps
