@@ -6,6 +6,7 @@ from support.torch_device import DEVICE
 from torch import nn
 
 from halfstep import Fixed, diagnose, repair
+from halfstep.torch import Trainer
 
 pytestmark = pytest.mark.usefixtures("on_torch_device")
 
@@ -182,6 +183,33 @@ def test_an_unused_lazy_module_is_left_out_and_stays_as_it_was(make_spare, loss)
     assert model.spare.has_uninitialized_params()
     assert model.spare(X).dtype == torch.float32
     assert all(x.dtype != torch.float16 for x in model.spare.state_dict().values())
+
+
+def test_a_model_with_an_unused_lazy_module_heals_like_one_without():
+    def healed(make_spare):
+        torch.manual_seed(0)
+        model = WithSpare(make_spare())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        trainer = Trainer(loss_fn, model, optimizer, heal=True)
+        with pytest.warns(RuntimeWarning, match=r"repaired the model.* from now on: net\.0\. "):
+            trainer.step(X * 1e3)
+        trainer.step(X * 1e3)
+        return model, trainer.status()
+
+    expected_model, expected_status = healed(nn.Identity)
+    model, status = healed(lambda: nn.LazyLinear(2))
+    assert status == expected_status
+    assert status.applied_steps == 2
+    torch.testing.assert_close(model.net.state_dict(), expected_model.net.state_dict())
+    assert model.spare.has_uninitialized_params()
+
+
+@pytest.mark.parametrize("make_spare", [lambda: nn.LazyLinear(2), nn.LazyBatchNorm1d])
+def test_a_plan_may_cover_a_lazy_module(make_spare):
+    model = repair(WithSpare(make_spare()), ["<model>"])
+    assert diagnose(model, X * 1e3, loss_fn).ok
+    with torch.autocast(DEVICE, torch.float16):
+        assert model.spare(X).dtype == torch.float32
 
 
 @pytest.mark.parametrize("wrap", [around, lambda layer: layer])
