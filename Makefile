@@ -9,13 +9,17 @@ TWO_AT_ONCE = $(MAKE) --jobs=2 --output-sync=target --keep-going --no-print-dire
 KERAS_LANES = lane-tensorflow lane-jax lane-torch
 LANES = lane-plain $(KERAS_LANES)
 
-.PHONY: demo test test-all test-oldest test-newest test-gpu lint $(LANES)
+.PHONY: demo test test-costly test-all test-oldest test-newest test-gpu lint $(LANES)
 
 demo: .venv-demo/installed
 	KERAS_BACKEND=jax .venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
 	$(TWO_AT_ONCE) $(LANES) lint
+
+# All that `test` leaves out, but for what needs a second environment or a downloaded model.
+test-costly: .venv/installed
+	$(TWO_AT_ONCE) $(LANES) SPEED="slow and not downloads"
 
 test-all: .venv/installed
 	$(TWO_AT_ONCE) $(LANES) lint SPEED="(slow or not slow)"

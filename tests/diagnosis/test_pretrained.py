@@ -8,7 +8,7 @@ from sklearn.datasets import load_sample_images
 import halfstep
 from examples import flan_t5, lora_flan_t5
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.downloads]
 
 OTHER_SENTENCES = [
     ("Is the following review positive? The film dragged on and on.", "no"),
