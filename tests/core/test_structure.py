@@ -1,6 +1,7 @@
 """The shape of the source, as docs/architecture.md describes it."""
 
 import ast
+import collections
 import graphlib
 from pathlib import Path
 
@@ -102,18 +103,25 @@ def is_ours(base):
     return not ast.unparse(base).startswith(("torch.", "keras.", "jax.", "nn.", "plugins."))
 
 
+def instances_in(cls):
+    """The names by which a class's methods know its instances."""
+    names = {"self", "cls", "super()"}
+    for parameter in nodes(cls, ast.arg):
+        if parameter.annotation and ast.unparse(parameter.annotation).strip("'") == cls.name:
+            names.add(parameter.arg)
+    return names
+
+
 def foreign_private_names(tree, classes):
-    """Private attributes of other objects, and those that `self` has from a foreign parent."""
-    found = set()
-    for owner, name in private_uses(tree):
-        if owner not in ("self", "cls", "super()"):
-            found.add(f"{owner}.{name}")
+    """Private attributes of other classes' objects, and those that a foreign parent gives."""
+    uses = collections.Counter(private_uses(tree))
     for cls in nodes(tree, ast.ClassDef):
+        instances = instances_in(cls)
         defined = names_defined_by(cls, classes)
         for owner, name in private_uses(cls):
-            if owner in ("self", "cls", "super()") and name not in defined:
-                found.add(f"{owner}.{name}")
-    return found
+            if owner in instances and name in defined:
+                uses[owner, name] -= 1
+    return {f"{owner}.{name}" for (owner, name), count in uses.items() if count > 0}
 
 
 def private_imports(tree):
@@ -157,6 +165,7 @@ def test_other_objects_private_parts_are_touched_only_where_that_is_the_job():
         "getattr(model, '_modules', None)",
         "class Ours(nn.Module):\n    def f(self): return self._modules",
         "class Ours(nn.Module):\n    def f(self): return super()._apply",
+        "class Ours:\n    def _f(self, other: Theirs): return other._f",
         "import torch._dynamo",
         "from keras.src import backend",
     ],
