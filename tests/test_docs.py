@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.messages import FAILED_DIAGNOSIS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +26,7 @@ def python(*args, folder):
         [sys.executable, *args], cwd=folder, capture_output=True, text=True, timeout=400
     )
     assert result.returncode == 0, result.stderr[-3000:]
+    assert not FAILED_DIAGNOSIS.search(result.stderr), result.stderr[-3000:]
     return result.stdout
 
 

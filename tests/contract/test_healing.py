@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import front_ends, problem
+from support import front_ends, messages, problem
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch, large, large_in
 
 from halfstep import SAM, Adaptive, Backoff, Fixed, StallError
@@ -14,9 +14,9 @@ whole_step = pytest.mark.parametrize("start", front_ends.WHOLE_STEP)
 
 
 def told(run, batches):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with messages.recorded() as caught:
         losses = [run.step(data) for data in batches]
-    return losses, [str(w.message) for w in caught if str(w.message).startswith("Step ")]
+    return losses, messages.of_steps(caught)
 
 
 def kept_in_float32(message):
@@ -54,8 +54,8 @@ def test_layers_that_fail_at_different_steps_are_repaired_one_by_one(start):
     batches = [batch(0), large_in("first", 1), batch(2), large_in("second", 3)]
     batches += [large_in("first", 4), large_in("second", 5)]
     run = start(Adaptive(64), branches=True, heal=True)
-    _, messages = told(run, batches)
-    assert [kept_in_float32(message) for message in messages] == [
+    _, repairs = told(run, batches)
+    assert [kept_in_float32(message) for message in repairs] == [
         (2, ["first"], 75),
         (4, ["second"], 50),
     ]
@@ -124,8 +124,8 @@ def test_a_checkpoint_resumes_healed(start, tmp_path):
 def test_a_checkpoint_holds_the_earlier_repairs_too(start, tmp_path):
     whole = start(Adaptive(64), "adamw", branches=True, heal=True)
     resumed = start(Adaptive(64), "adamw", branches=True, heal=True)
-    _, messages = told(whole, [large_in("first", 0), large_in("second", 1)])
-    assert len(messages) == 2
+    _, repairs = told(whole, [large_in("first", 0), large_in("second", 1)])
+    assert len(repairs) == 2
     whole.save(tmp_path)
     later = [large_in("first", 2), large_in("second", 3), batch(4)]
     whole.steps(later)
@@ -166,3 +166,28 @@ def test_a_skipped_step_uses_up_its_random_draws(start):
     nothing_to_learn = batch(size=0.0)
     all_nan = batch(size=np.nan)
     assert_same_bits(train(all_nan, heal=True), train(nothing_to_learn))
+
+
+@whole_step
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_batch_that_is_skipped_in_the_end_leaves_no_repair(start):
+    """Its gradients are finite in float32, and their squares are not."""
+    run = start(Fixed(64), heal=True)
+    told(run, [bad_batch(1e15)])
+    assert (run.status().skipped_steps, run.status().healed_steps) == (1, 0)
+    _, [message] = told(run, [large()])
+    assert kept_in_float32(message) == (2, [], 0)
+    assert_moved_like(run.weights(), problem.train([large()]))
+
+
+@whole_step
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_warning_that_is_an_error_comes_after_the_healed_step_is_whole(start):
+    run = start(Fixed(64), heal=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Step 1: halfstep repaired")
+        with pytest.raises(RuntimeWarning):
+            run.step(large(0))
+    assert (run.status().applied_steps, run.status().healed_steps) == (1, 1)
+    assert told(run, [large(1)])[1] == []
+    assert_moved_like(run.weights(), problem.train([large(0), large(1)]))

@@ -1,15 +1,15 @@
 """Nothing is lost in silence: no batch, no part of an update, and no state."""
 
 import re
-import warnings
+import signal
 
 import numpy as np
 import pytest
-from support import front_ends, problem
-from support.interrupts import interrupting
+from support import front_ends, messages, problem
+from support.interrupts import interrupting, pythons_own_handler
 from support.problem import assert_moved_like, bad_batch, batch
 
-from halfstep import SAM, Adaptive, Backoff, Fixed, SkipWarning, StallError
+from halfstep import SAM, Adaptive, Backoff, Fixed, StallError
 
 every = pytest.mark.parametrize("start", front_ends.ALL)
 whole_step = pytest.mark.parametrize("start", front_ends.WHOLE_STEP)
@@ -17,15 +17,14 @@ trainers = pytest.mark.parametrize("start", front_ends.TRAINERS)
 
 
 def skip_warnings(run, batches):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with messages.recorded() as caught:
         if run.raises:
             run.steps(batches)
         else:
             for data in batches:
                 run.step(data)
                 run.status().check()
-    return [str(w.message) for w in caught if w.category is SkipWarning]
+    return messages.of_skips(caught)
 
 
 @every
@@ -105,6 +104,31 @@ def test_ctrl_c_leaves_a_whole_number_of_steps(start, sam):
     for _ in interrupting(lambda: run.step(batch())):
         steps = [batch()] * run.status().applied_steps
         assert_moved_like(run.weights(), problem.train(steps, lr=2.0**-7, sam=sam), 2e-3)
+
+
+@pytest.mark.parametrize("start", front_ends.INTEGRATIONS)
+@pytest.mark.parametrize("moment", ["forward", "backward", "before update", "after update"])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_ctrl_c_in_another_librarys_loop_leaves_a_whole_number_of_steps(
+    start, moment, accumulation
+):
+    run = start(Fixed(64), accumulation_steps=accumulation)
+    run.step(batch())
+    register = {
+        "forward": run.model.register_forward_hook,
+        "backward": run.model[-1].weight.register_hook,
+        "before update": run.inner.register_step_pre_hook,
+        "after update": run.inner.register_step_post_hook,
+    }[moment]
+    hook = register(lambda *args: signal.raise_signal(signal.SIGINT))
+    with pythons_own_handler(), pytest.raises((KeyboardInterrupt, SystemExit)):  # Lightning exits.
+        run.steps([batch()] * 2)
+    hook.remove()
+    applied = 2 if "update" in moment else 1
+    assert run.status().applied_steps == applied
+    assert_moved_like(run.weights(), problem.train([batch()] * applied))
+    run.step(batch())
+    assert_moved_like(run.weights(), problem.train([batch()] * (applied + 1)))
 
 
 @whole_step

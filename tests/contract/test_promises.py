@@ -1,10 +1,8 @@
 """The promises that every front end keeps. "Replicas agree" is in tests/distributed."""
 
-import warnings
-
 import numpy as np
 import pytest
-from support import front_ends, problem
+from support import front_ends, messages, problem
 from support.problem import assert_moved_like, assert_same_bits, bad_batch, batch
 
 from halfstep import Adaptive, Backoff, Fixed, StallError
@@ -85,8 +83,10 @@ def test_the_scale_settles_below_one(start, rule):
 def test_zero_gradients_leave_the_scale_bounded(start, rule):
     run = start(rule)
     assert max(run.steps([batch(size=0.0)] * 40)) == rule.max_scale
-    while not run.steps([batch()]) or run.status().last_step_skipped:
-        assert run.status().skipped_steps < 40
+    with messages.recorded() as caught:
+        while not run.steps([batch()]) or run.status().last_step_skipped:
+            assert run.status().skipped_steps < 40
+    assert len(messages.of_skips(caught)) <= 1
     assert_moved_like(run.weights(), problem.train([batch()]))
 
 
@@ -121,7 +121,9 @@ def test_a_storm_that_goes_on_is_a_stall_and_training_can_resume(start):
     assert run.status().stalled
     if run.knows_loss:
         assert (run.status().skipped_steps, run.status().cause) == (25, "non-finite loss")
-    run.steps([batch()] * 3)
+    with messages.recorded() as caught:
+        run.steps([batch()] * 3)
+    assert len(messages.of_skips(caught)) <= 1
     assert not run.status().stalled
 
 
@@ -134,8 +136,7 @@ def test_overflow_at_the_lowest_scale_is_a_stall(start):
 @pytest.mark.costly("tensorflow")
 def test_a_long_run_of_zero_gradients_warns_once(start):
     run = start(Fixed(8))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with messages.recorded() as caught:
         for _ in range(130):
             run.step(batch(size=0.0))
         if not run.raises:

@@ -9,8 +9,6 @@ from torch import nn
 from halfstep import Adaptive, Backoff, StallError
 from halfstep.lightning import Precision
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:Step ")
-
 CLEAN = [*torch.randn(6, 16, 4, generator=torch.Generator().manual_seed(0))]
 BAD = CLEAN[0] * torch.nan
 LARGE = CLEAN[1] * 1e6
@@ -85,9 +83,9 @@ def test_retries_and_healing_lose_no_batch_and_look_like_ordinary_steps(accumula
     batches, half, full = [*CLEAN[:2], LARGE, *CLEAN[2:5]], Module(), Module()
     settings = {"accumulate_grad_batches": accumulation, "gradient_clip_val": 0.5}
     plugin = Precision(rule=Adaptive(2.0**30), heal=True)
-    logs, expected = (
-        fit(*run, **settings).callback_metrics for run in ((half, batches, plugin), (full, batches))
-    )
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        logs = fit(half, batches, plugin, **settings).callback_metrics
+    expected = fit(full, batches, **settings).callback_metrics
     assert_alike(half, full)
     assert logs["loss_epoch"].item() == pytest.approx(expected["loss_epoch"].item(), rel=5e-3)
     assert (logs["healed_steps"], logs["skipped_steps"], plugin.status().retried_steps > 0) == (
@@ -130,7 +128,9 @@ def test_a_batch_that_is_run_again_is_counted_once():
             return [self.rows, self.mean.compute().item(), *self.every.compute().tolist()]
 
     batches, half, full = [CLEAN[0], LARGE, *CLEAN[2:4]], Counting(), Counting()
-    fit(half, batches, Precision(rule=Adaptive(2.0**30), heal=True), accumulate_grad_batches=2)
+    plugin = Precision(rule=Adaptive(2.0**30), heal=True)
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        fit(half, batches, plugin, accumulate_grad_batches=2)
     fit(full, batches, accumulate_grad_batches=2)
     assert half.counts() == full.counts()
     assert half.losses == pytest.approx(full.losses, rel=5e-3)
@@ -138,7 +138,8 @@ def test_a_batch_that_is_run_again_is_counted_once():
 
 def test_a_checkpoint_resumes_healed(tmp_path):
     first, second = Precision(heal=True), Precision(heal=True)
-    fit(Module(), [LARGE], first).save_checkpoint(tmp_path / "last.ckpt")
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        fit(Module(), [LARGE], first).save_checkpoint(tmp_path / "last.ckpt")
     fit(Module(), [LARGE], second, tmp_path / "last.ckpt", epochs=2)
     assert (second.status().applied_steps, second.status().healed_steps) == (2, 1)
 

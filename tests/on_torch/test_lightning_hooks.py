@@ -1,20 +1,18 @@
 """What a Lightning module does in and around its step, beside float32 and the stock plugin."""
 
 import tracemalloc
-import warnings
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
+from support import messages
 from support.on_lightning import fit
 from torch import nn
 
 from halfstep import Adaptive, Backoff, Fixed, SkipWarning
 from halfstep.lightning import Precision
-
-pytestmark = pytest.mark.filterwarnings("ignore:Step [0-9]+. halfstep repaired")
 
 TOO_LARGE = 1e6
 
@@ -136,7 +134,8 @@ class ReturnsNoneOnNaN(Module):
 )
 def test_a_step_that_is_run_again_gives_the_update_of_a_first_attempt(cls, accumulation):
     plugin = Precision(rule=Adaptive(2.0**30), heal=True)
-    half = update(cls(), one_too_large(), plugin, accumulate_grad_batches=accumulation)
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        half = update(cls(), one_too_large(), plugin, accumulate_grad_batches=accumulation)
     full = update(cls(), one_too_large(), accumulate_grad_batches=accumulation)
     assert plugin.status().retried_steps > 0
     assert plugin.status().healed_steps == 1
@@ -163,21 +162,22 @@ def test_the_draws_after_a_retry_go_on_from_the_last_draw_of_a_hook():
 
 
 @pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
-def test_none_in_place_of_a_nan_loss_is_healed_or_counted_as_skipped():
+def test_none_in_place_of_a_nan_loss_is_healed():
     plugin = Precision(rule=Fixed(64), heal=True)
-    half = update(ReturnsNoneOnNaN(), one_too_large(), plugin)
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        half = update(ReturnsNoneOnNaN(), one_too_large(), plugin)
     status = plugin.status()
-    assert status.applied_steps + status.skipped_steps == 6
-    if not status.skipped_steps:
-        assert_alike(half, update(ReturnsNoneOnNaN(), one_too_large()))
+    assert (status.applied_steps, status.skipped_steps, status.healed_steps) == (6, 0, 1)
+    assert_alike(half, update(ReturnsNoneOnNaN(), one_too_large()))
 
 
 @pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_many_batches_that_are_dropped_by_returning_none_are_told():
     plugin = Precision(rule=Fixed(64))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with messages.recorded() as caught:
         fit(ReturnsNoneOnNaN(), batches([1.0, TOO_LARGE] * 30), plugin)
     assert any(issubclass(w.category, SkipWarning | RuntimeWarning) for w in caught)
+    assert (plugin.status().applied_steps, plugin.status().skipped_steps) == (30, 30)
 
 
 def test_a_skipped_step_calls_the_hooks_that_the_stock_plugin_calls():

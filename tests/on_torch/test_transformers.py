@@ -2,18 +2,16 @@
 
 import collections
 import math
-import warnings
 
 import peft
 import pytest
 import torch
 import transformers
+from support import messages
 from support.zoo import on_torch as zoo
 
 import halfstep
 from halfstep.transformers import prepare
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
 
 def llama(broken=False, base=None):
@@ -39,6 +37,7 @@ def trainer_of(model, folder, cls=transformers.Trainer, **settings):
         "save_strategy": "no",
         "disable_tqdm": True,
         "report_to": [],
+        "dataloader_pin_memory": False,
     }
     return cls(
         model, transformers.TrainingArguments(folder, **defaults | settings), train_dataset=rows()
@@ -92,7 +91,7 @@ def test_lora_on_a_half_base_heals_resumes_and_saves_its_plan(tmp_path):
     def run(folder, resume=None):
         settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2}
         trainer = prepare(trainer_of(llama(True, torch.float16), folder, **settings), heal=True)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with messages.recorded() as caught:
             trainer.train(resume_from_checkpoint=resume)
         return trainer, sum("halfstep repaired" in str(w.message) for w in caught)
 

@@ -1,18 +1,15 @@
 """Trainers with steps and losses of their own, under `halfstep.transformers.prepare`."""
 
-import warnings
-
 import pytest
 import torch
 import transformers
+from support import messages
 from support.on_transformers import QUIET, BatchTrainer, make_trainer
 from support.tiny_language import make_llama, make_tokenizer, sentences
 from torch import nn
 
 from halfstep import Adaptive, Fixed
 from halfstep.transformers import prepare
-
-pytestmark = pytest.mark.filterwarnings("ignore:Step [0-9]+. halfstep repaired")
 
 TOO_LARGE = 1e6
 
@@ -108,7 +105,9 @@ def test_a_step_that_is_run_again_gives_the_update_of_a_first_attempt(cls, tmp_p
 
     expected = update(make())
     half = prepare(make(), rule=Adaptive(2.0**30), heal=True)
-    assert_alike(update(half), expected)
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        actual = update(half)
+    assert_alike(actual, expected)
     status = half.accelerator.scaler.status()
     assert status.retried_steps > 0
     assert status.healed_steps == 1
@@ -142,7 +141,8 @@ def test_a_batch_that_ran_out_of_memory_is_not_run_again(tmp_path):
         return too_many, update(change(trainer))
 
     expected_failures, expected = train(lambda trainer: trainer)
-    failures, actual = train(lambda trainer: prepare(trainer, heal=True))
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        failures, actual = train(lambda trainer: prepare(trainer, heal=True))
     assert failures == expected_failures != []
     assert_alike(actual, expected)
 
@@ -150,7 +150,7 @@ def test_a_batch_that_ran_out_of_memory_is_not_run_again(tmp_path):
 def test_training_bfloat16_weights_gives_a_warning_with_the_fix(tmp_path):
     def told(model):
         trainer = language_trainer(transformers.Trainer, model, tmp_path, max_steps=1)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with messages.recorded() as caught:
             prepare(trainer).train()
         return [str(w.message) for w in caught if "bfloat16" in str(w.message)]
 

@@ -4,13 +4,12 @@ import datasets
 import pytest
 import torch
 import trl
+from support import messages
 from support.on_transformers import QUIET
 from support.tiny_language import make_llama, make_tokenizer, sentences
 
 import halfstep
 from halfstep.transformers import prepare
-
-pytestmark = pytest.mark.filterwarnings("ignore:Step [0-9]+. halfstep repaired")
 
 STEPS = 3
 SETTINGS = QUIET | {
@@ -76,7 +75,10 @@ def test_a_run_has_float32s_update_and_metrics(make, metric, broken, tmp_path):
     full = make(tmp_path, broken)
     expected = update(full)
     half = prepare(make(tmp_path, broken), rule=ALWAYS_RETRIED, heal=True)
-    assert_alike(update(half), expected)
+    with messages.recorded() as caught:
+        actual = update(half)
+    assert_alike(actual, expected)
+    assert len(messages.of_steps(caught)) == int(broken)
 
     status = half.accelerator.scaler.status()
     assert (status.applied_steps, status.healed_steps) == (STEPS, int(broken))

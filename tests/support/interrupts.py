@@ -1,5 +1,6 @@
 """A real Ctrl-C at chosen moments of a call."""
 
+import contextlib
 import inspect
 import itertools
 import re
@@ -22,6 +23,16 @@ def _crashes(frame):
     return any(caller.f_code.co_name == "convert_to_eager_tensor" for caller, _ in callers)
 
 
+@contextlib.contextmanager
+def pythons_own_handler():
+    """A process in the background ignores Ctrl-C, and so does Lightning once it has had one."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def _run(action, moment):
     """Run `action`, with a SIGINT as its `moment`-th function is called. Return how many were."""
     calls = itertools.count()
@@ -31,13 +42,12 @@ def _run(action, moment):
         if is_moment and next(calls) == moment:
             signal.raise_signal(signal.SIGINT)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.setprofile(count)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-        signal.signal(signal.SIGINT, handler)
+    with pythons_own_handler():
+        sys.setprofile(count)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
     return next(calls)
 
 

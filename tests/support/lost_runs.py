@@ -1,7 +1,6 @@
 """Runs on digit images that stock float16 loses, and three ways to train them."""
 
 import statistics
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import halfstep
+from support import messages
 
 STEPS = 400
 _DIGITS = load_digits()
@@ -62,7 +62,7 @@ def train(scenario: Scenario, way: str, seed: int) -> Outcome:
         "healed": {"heal": True},
     }[way]
     trainer = halfstep.torch.Trainer(scenario.loss_fn, model, optimizer, **options)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with messages.recorded() as caught:
         for step in range(STEPS):
             trainer.step(scenario.batch(step))
     with torch.no_grad():

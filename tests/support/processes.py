@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.messages import FAILED_DIAGNOSIS
+
 TESTS = Path(__file__).parents[1]
 
 
@@ -26,6 +28,7 @@ def launch(script, folder, *args, ranks=2, timeout=240, **env):
                 processes.append(subprocess.Popen(command, env=env, stdout=out, stderr=out))
         for process, log in zip(processes, logs, strict=True):
             assert process.wait(timeout) == 0, log.read_text()[-4000:]
+            assert not FAILED_DIAGNOSIS.search(log.read_text()), log.read_text()[-4000:]
     finally:
         for process in processes:
             process.kill()

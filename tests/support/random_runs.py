@@ -78,16 +78,24 @@ def draw_everywhere():
     return torch.rand(()).item(), random.random(), np.random.rand()
 
 
-def _halve_output(module, inputs, output):
-    return output / 2
+class Augmented(torch.utils.data.Dataset):
+    """The micro-batches of a case. Loading one draws from every generator, and moves its labels."""
 
+    def __init__(self, case, note):
+        self.batches = micro_batches(case)
+        self.note = note
 
-def _mask_first_row(gradient):
-    return torch.cat([gradient[:1] * 0, gradient[1:]])
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        self.note(f"batch {index} is loaded")
+        batch = self.batches[index]
+        return batch | {"y": batch["y"] + sum(draw_everywhere())}
 
 
 class Model(nn.Module):
-    """It counts its passes and sums its draws in buffers, and has a hook in each direction."""
+    """It keeps counts in buffers and in attributes, and has a hook in each direction."""
 
     def __init__(self, case):
         super().__init__()
@@ -99,9 +107,19 @@ class Model(nn.Module):
         self.generator = torch.Generator().manual_seed(case.seed) if case.own_generator else None
         self.register_buffer("passes", torch.zeros(()))
         self.register_buffer("drawn", torch.zeros(4))
+        self.rows_seen = 0
+        self.hook_calls = []
         self.to(DEVICE)
-        self.head.register_forward_hook(_halve_output)
-        self.blocks[0][0].weight.register_hook(_mask_first_row)
+        self.head.register_forward_hook(self._halve_output)
+        self.blocks[0][0].weight.register_hook(self._mask_first_row)
+
+    def _halve_output(self, module, inputs, output):
+        self.hook_calls.append("forward")
+        return output / 2
+
+    def _mask_first_row(self, gradient):
+        self.hook_calls.append("backward")
+        return torch.cat([gradient[:1] * 0, gradient[1:]])
 
     def _block(self):
         dropout = nn.Dropout(0.25 if self.case.dropout else 0.0)
@@ -111,6 +129,7 @@ class Model(nn.Module):
         own_draw = torch.rand((), generator=self.generator).item()
         draws = torch.tensor([*draw_everywhere(), own_draw], device=x.device)
         self.passes += 1
+        self.rows_seen += len(x)
         self.drawn += draws
         for index, block in enumerate(self.blocks):
             x = x.float() * gains[:, index, None]
@@ -158,7 +177,7 @@ def _loss(model, batch):
 def in_plain_pytorch(case, folder, options=None):
     record = Record(case)
     model = record.model
-    batches = micro_batches(case)
+    batches = Augmented(case, record.note)
 
     def plain_step(parts):
         record.optimizer.zero_grad()
@@ -180,7 +199,7 @@ def in_plain_pytorch(case, folder, options=None):
             **options,
         )
     for start in range(0, len(batches), case.accumulation):
-        parts = batches[start : start + case.accumulation]
+        parts = [batches[start + offset] for offset in range(case.accumulation)]
         parts = [{name: x.to(DEVICE) for name, x in part.items()} for part in parts]
         if options:
             trainer.step({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
@@ -220,7 +239,7 @@ def in_transformers(case, folder, options=None):
     trainer = on_transformers.make_trainer(
         _CountingTrainer,
         record.model,
-        micro_batches(case),
+        Augmented(case, record.note),
         folder,
         record.optimizer,
         record.scheduler,
@@ -282,7 +301,7 @@ def in_lightning(case, folder, options=None):
     plugin = halfstep.lightning.Precision(**options) if options else None
     on_lightning.fit(
         module,
-        micro_batches(case),
+        Augmented(case, record.note),
         plugin,
         callbacks=[_LightningEvents(record.note)],
         accumulate_grad_batches=case.accumulation,
