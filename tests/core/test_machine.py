@@ -166,3 +166,49 @@ def test_ten_skips_in_a_thousand_steps_are_told_and_again_at_each_tenfold():
     assert warned_at(range(0, 3000, 2), 3000) == [18, 198, 1998]
     assert warned_at(range(3000, 3800, 80), 4000) == [3720]
     assert warned_at(range(0, 5000, 125), 5000) == []
+
+
+def after_a_batch(rule, state, highest_scale):
+    """The state after a batch is retried until its gradients fit, as they do up to that scale."""
+    before = state
+    while True:
+        used = state.scale
+        norm = 2.0**15 * used / highest_scale if used <= highest_scale else math.inf
+        state = machine.advance(HOST, rule, state, Observation(norm))
+        if not machine.can_retry(state):
+            break
+        state = machine.begin_retry(HOST, rule, state)
+    return machine.after_retries(HOST, rule, before, state, used) if used < before.scale else state
+
+
+def after_batches(rule, highest_scales):
+    state = machine.start(rule)
+    for highest_scale in highest_scales:
+        state = after_a_batch(rule, state, highest_scale)
+    return state
+
+
+@pytest.mark.parametrize("rule", [Adaptive(256), Backoff(256)], ids=["adaptive", "backoff"])
+def test_an_outlier_is_applied_and_leaves_the_scale_where_it_was(rule):
+    usual = [2.0**16] * 5
+    state = after_batches(rule, [*usual, 2.0**-15])
+    assert (state.applied, state.skipped) == (6, 0)
+    assert state.retried > 0
+    assert state.scale == after_batches(rule, usual).scale
+
+
+@pytest.mark.parametrize("rule", [Adaptive(256), Backoff(256)], ids=["adaptive", "backoff"])
+def test_the_scale_follows_gradients_that_have_grown_for_good(rule):
+    heights = [2.0**16] * 5 + [2.0**-15] * 30
+    state = after_batches(rule, heights)
+    assert state.applied == 35
+    assert after_a_batch(rule, state, 2.0**-15).retried == state.retried
+
+
+def test_a_scale_that_was_only_a_little_too_high_stays_where_retries_took_it():
+    assert after_batches(Backoff(256), [256, 64]).scale == 64
+
+
+def test_the_first_batch_may_take_the_scale_a_long_way_down_but_not_below_one():
+    assert after_batches(Backoff(2.0**30), [4]).scale == 4
+    assert after_batches(Backoff(2.0**30), [2.0**-10]).scale >= 1

@@ -193,3 +193,19 @@ def test_another_librarys_fused_optimizer_gets_what_the_stock_scaler_gives_it():
         return fused.saw, [*scaler._found_inf_per_device(plain).values()], weight.grad.tolist()
 
     assert run(GradScaler) == run(torch.amp.GradScaler)
+
+
+@as_on_a_gpu()
+def test_the_logs_of_a_step_that_is_still_pending_are_those_of_that_step():
+    def logs_of_run(fused):
+        model = make_model()
+        optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+        trainer = Trainer(loss_fn, model, optimizer, rule=Backoff(8, growth_interval=2))
+        x, y, weight = batch()
+        weights = [weight, weight, weight * 1e6, weight, weight]
+        logs = [trainer.step((x, y, each)) for each in weights]
+        scales = torch.stack([each["loss_scale"] for each in logs])
+        return scales.tolist(), [f"{each['skipped_steps']:d}" for each in logs]
+
+    assert logs_of_run(fused=True) == logs_of_run(fused=False)
+    assert logs_of_run(fused=True) == ([8, 16, 8, 8, 16], ["0", "0", "1", "1", "1"])

@@ -288,3 +288,12 @@ def test_a_warning_that_is_an_error_leaves_a_heal_whole_or_undone():
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="repaired"):
         run.trainer.step(run.x)
     run.assert_whole_or_undone(distance_from_one)
+
+
+def test_a_stall_is_diagnosed_on_the_batch_as_it_was_given():
+    model = make_model()
+    trainer = Trainer(pops, model, sgd(model), rule=Adaptive(stall_after=1))
+    with pytest.raises(halfstep.StallError) as stall:
+        trainer.step({"x": inputs(size=TOO_LARGE)})
+    assert list(stall.value.batch) == ["x"]
+    assert "0" in stall.value.report.float32_layers
