@@ -18,11 +18,13 @@ from halfstep.diagnosis.trace import Batch
 
 Model = TypeVar("Model")
 
+_BATCHES_BY_DEFAULT = 8  # Of an iterator or a loader. A list is tried whole.
+
 
 class _Default(enum.Enum):
-    """Stands for an argument that the user did not give."""
+    """Stands for an argument that the user did not give, where `None` has a meaning of its own."""
 
-    MAX_BATCHES = 8  # Of an iterator or a loader. A list is then tried whole.
+    MAX_BATCHES = enum.auto()
 
 
 class _Subject(NamedTuple):
@@ -76,7 +78,11 @@ def diagnose(
     _check_loss_fn(front_end, model, loss_fn)
     readings = _readings(batch, max_batches)
 
-    extras = {name: value for name, value in (("state", state), ("key", key)) if value is not None}
+    extras = {}
+    if state is not None:
+        extras["state"] = state
+    if key is not None:
+        extras["key"] = key
     probes = importlib.import_module(f"halfstep.{front_end}._probe")
     probe = probes.ModelProbe(model, loss_fn, **extras)
     return Analysis(probe, progress).report(readings)
@@ -151,7 +157,7 @@ def _check_loss_fn(front_end: str, model: object, loss_fn: object) -> None:
 
 def _readings(batch: Batch, max_batches: int | _Default | None) -> list[Batches]:
     if max_batches is _Default.MAX_BATCHES:
-        return batches.readings(batch, limit=max_batches.value, list_limit=None)
+        return batches.readings(batch, limit=_BATCHES_BY_DEFAULT, list_limit=None)
     limit = None if max_batches is None else checks.count("max_batches", max_batches, 1)
     return batches.readings(batch, limit, list_limit=limit)
 

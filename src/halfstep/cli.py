@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _diagnose(args: argparse.Namespace) -> int:
+    """Print the report, write the files that were asked for, and return the exit status."""
     _check_arguments(args)
     with _progress_bar("Loading the model") as progress:
         model = loading.load_model(args.model)

@@ -1,7 +1,7 @@
 """Finds a layer's twins: the layers that play the same role in other blocks.
 
-What overflows in one block on this batch may overflow in the next block on another. A role is any
-value that twins have in common, and a layer can have several.
+What overflows in one block on this batch may overflow in the next block on another. A role is a key
+such as "the second Linear in an MLP". A layer can have several, and twins share at least one.
 """
 
 import re

@@ -104,6 +104,7 @@ def _has_tiny_epsilon(layer: Layer) -> bool:
 
 
 def _try_on_zeros(probe: Probe, layer: Layer) -> _OnZeros:
+    """Run the layer on zeros in both precisions, and see whether float16 alone goes wrong."""
     try:
         half = probe.on_zeros(layer.path, half=True)
         full = probe.on_zeros(layer.path, half=False)

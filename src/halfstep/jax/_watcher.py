@@ -75,6 +75,7 @@ class LayerTree:
 
 
 def _scope_layer(path: str, kind: str, parent: str | None) -> Layer:
+    """A name scope, which holds other layers and computes nothing itself."""
     return Layer(
         path=path,
         name="",

@@ -140,6 +140,7 @@ class ModelProbe(Probe):
         return autodiff.tap(loss, record_loss, lambda gradient: None) * trace.scale
 
     def _loss(self, batch: Batch, training: bool) -> Tensor:
+        """By the user's function, or the loss that was passed, or else the compiled one."""
         model = self._model
         if self._loss_of_model_and_batch is not None:
             return self._loss_of_model_and_batch(model, batch)
@@ -155,6 +156,7 @@ class ModelProbe(Probe):
     def _record_gradients(
         self, trace: Trace, variables: list[keras.Variable], grads: list[Tensor]
     ) -> None:
+        """Each goes by its layer and its index, since two weights may have one name."""
         owners = {
             id(weight): path
             for path, layer in self._by_path.items()
@@ -247,6 +249,7 @@ def _first_in_float16(trace: Trace) -> str | None:
 
 
 def _describe(path: str, parent: str | None, layer: keras.Layer) -> Layer:
+    """The layer as the diagnosis sees it, under the dtype policy that it has now."""
     autocasts = layer.autocast and not isinstance(layer, keras.Function)
     has_float16_input = any(x.dtype == "float16" for x in _compat.input_layers(layer))
     return Layer(
