@@ -174,7 +174,7 @@ def test_agreement_adds_one_scalar_collective_a_pass_however_many_tensors(sam):
     def scalars(params):
         trainer = hj.Trainer(loss, params, momentum(), sam=sam, rule=Fixed(1))
         trainer.step(wide())
-        [executable] = trainer._step.executables.values()
+        [executable] = trainer._run.compiled_step().executables.values()
         return trainer, small_collectives(executable.as_text())
 
     (trainer, count), passes = scalars(mlp(make_mesh(), depth=6)), 2 if sam else 1
@@ -289,7 +289,7 @@ class TestKeras:
             from halfstep.keras import _backends
             from halfstep.keras._engine import KerasEngine
 
-            fit, scaler = _backends.Fit(model, _backends.state), model.optimizer.scaler
+            fit, scaler = _backends.FitAdapter(model, _backends.state), model.optimizer.scaler
             guard = KerasEngine(fit, scaler, scaler.options).guard
             step = fit.wrap_train_step(model.train_step, guard)
             data = wide()[0], np.ones((16, 128), "float32")

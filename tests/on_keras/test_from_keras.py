@@ -84,3 +84,21 @@ def test_float8_layers_under_accumulation():
     trainer.step(batch())
     trainer.sync()
     assert model.layers[0].inputs_amax_history.numpy().max() == np.abs(batch()[0]).max()
+
+
+def test_it_counts_as_a_trainer_but_not_as_a_users_subclass_of_one():
+    class Own(halfstep.jax.Trainer):
+        pass
+
+    trainer = from_keras(make())
+    assert isinstance(trainer, halfstep.jax.Trainer)
+    assert not isinstance(trainer, Own)
+
+
+def test_a_trainer_of_an_unbuilt_model_says_so_and_has_no_phantom_attributes():
+    trainer = from_keras(make(built=False))
+    assert trainer.compilations == 0
+    assert not hasattr(trainer, "no_such_attribute")
+    for ask in (trainer.status, trainer.state_dict, trainer.sync, lambda: trainer.metrics):
+        with pytest.raises(ValueError, match="not built"):
+            ask()

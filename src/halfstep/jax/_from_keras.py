@@ -19,8 +19,8 @@ from halfstep.core.state import Scalar
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax._compiled import Compiled
-from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout
+from halfstep.jax._model import Carry, Model
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._runner import Runner
 from halfstep.step.engine import Batch, Logs
@@ -31,12 +31,14 @@ with _extras.frameworks_for("jax.Trainer.from_keras"):
 
     from halfstep.keras import _compat, _metrics, _policies, _precision, _probe
     from halfstep.keras._engine import has_own_step
-    from halfstep.keras._optimizer import wrapped
+    from halfstep.keras._optimizer import LossScaleOptimizer, wrapped
     from halfstep.keras._scaler import is_overwritten
     from halfstep.keras._state import seeds_of
 
 
 class _State(NamedTuple):
+    """A Keras model's variables besides the trained ones, or their values."""
+
     weights: list[jax.Array]  # The non-trainable ones.
     seeds: list[jax.Array]
     metrics: list[jax.Array]
@@ -51,6 +53,7 @@ def _is_variable(node: object) -> bool:
 
 
 def _pairs(variables: PyTree, values: PyTree) -> list[tuple[Any, Any]]:
+    """Each variable with its value, from two trees of one shape."""
     flat = jax.tree.leaves(variables, is_leaf=_is_variable)
     return list(zip(flat, jax.tree.leaves(values), strict=True))
 
@@ -59,36 +62,46 @@ class _KerasModel(Model):
     """A Keras model and its inner optimizer, as pure functions of their variables' values."""
 
     def __init__(self, model: keras.Model, optimizer: keras.Optimizer) -> None:
-        self._model, self._optimizer = model, optimizer
+        self._model = model
+        self._optimizer = optimizer
         self.trainable = model.trainable_variables
         self.has_overwritten = any(map(is_overwritten, self.trainable))
         self.state = _State(model.non_trainable_weights, seeds_of(model), model.metrics_variables)
 
-    def _scope(self, params: PyTree, state: _State) -> PyTree:
+    def _scope(self, params: PyTree, state: _State) -> keras.StatelessScope:
         mapping = _pairs((self.trainable, self.state), (params, state))
         return keras.StatelessScope(mapping, collect_losses=True)
 
-    def run(
+    def _loss(
         self, params: PyTree, state: _State, batch: Batch, training: bool
-    ) -> tuple[PyTree, _State]:
+    ) -> tuple[jax.Array, _State]:
+        """The loss, and the state with the batch in its metrics."""
         model = self._model
         x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
         with self._scope(params, state):
             y_pred = model(x, training=training)
             loss = _compat.compute_loss(model, x, y, y_pred, weight, training)
-            size = len(jax.tree.leaves(x)[0])
-            _compat.loss_tracker(model).update_state(loss, sample_weight=size)
+            rows = len(jax.tree.leaves(x)[0])
+            _compat.loss_tracker(model).update_state(loss, sample_weight=rows)
             model.compute_metrics(x, y, y_pred, weight)
             return loss, _values(self.state)
 
-    def predict(self, params: PyTree, state: _State, x: PyTree) -> tuple[PyTree, _State]:
-        with self._scope(params, state):
-            return self._model(x, training=False), _values(self.state)
+    def evaluate(self, params_and_state: tuple[PyTree, _State], batch: Batch) -> _State:
+        """The state after a pass in inference mode, with the batch in its metrics."""
+        _, state = self._loss(*params_and_state, batch, training=False)
+        return state
+
+    def predict(self, params_and_state: tuple[PyTree, _State], x: PyTree) -> tuple[PyTree, _State]:
+        """The outputs in inference mode, and the state after them."""
+        with self._scope(*params_and_state):
+            outputs = self._model(x, training=False)
+            return outputs, _values(self.state)
 
     def forward(
         self, params: PyTree, state: _State, batch: Batch, key: jax.Array | None
     ) -> tuple[jax.Array, PyTree, Logs]:
-        return *self.run(params, state, batch, training=True), {}
+        loss, state = self._loss(params, state, batch, training=True)
+        return loss, state, {}
 
     def update(
         self, grads: PyTree, slots: PyTree, params: PyTree, loss: jax.Array
@@ -98,7 +111,8 @@ class _KerasModel(Model):
     def commit(self, old: _State, new: _State, applied: Scalar, loss_finite: Scalar) -> _State:
         counts = _metrics.step_counts(new.metrics, loss_finite, applied)
         metrics = jax.tree.map(functools.partial(jnp.where, counts), new.metrics, old.metrics)
-        return _State(arrays.keep_finite_if(applied, old.weights, new.weights), new.seeds, metrics)
+        weights = arrays.keep_finite_if(applied, old.weights, new.weights)
+        return _State(weights, new.seeds, metrics)
 
     def seeds_in(self, state: _State) -> PyTree:
         return state.seeds
@@ -114,10 +128,28 @@ class _KerasModel(Model):
             return _metrics.results(self._model)
 
     def differentiated(self, tree: PyTree) -> PyTree:
-        return [None if is_overwritten(v) else x for v, x in zip(self.trainable, tree, strict=True)]
+        pairs = zip(self.trainable, tree, strict=True)
+        return [None if is_overwritten(variable) else leaf for variable, leaf in pairs]
 
     def merge(self, differentiated: PyTree, tree: PyTree) -> PyTree:
-        return [y if x is None else x for x, y in zip(differentiated, tree, strict=True)]
+        pairs = zip(differentiated, tree, strict=True)
+        return [fallback if leaf is None else leaf for leaf, fallback in pairs]
+
+
+def _check_model(model: keras.Model) -> None:
+    """Refuse a model that the trainer cannot run."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
+    if keras.backend.backend() != "jax":
+        raise ValueError(
+            f"Trainer.from_keras needs Keras on JAX, not on {keras.backend.backend()!r}. Set "
+            "KERAS_BACKEND=jax, or use halfstep.keras.prepare."
+        )
+    if has_own_step(model):
+        raise ValueError(
+            "This model has its own train_step, which the trainer would not run. Move the "
+            "custom loss into `compute_loss`, or use halfstep.keras.prepare and `fit`."
+        )
 
 
 class KerasTrainer(Runner):
@@ -132,83 +164,80 @@ class KerasTrainer(Runner):
         shard_optimizer_state: bool = False,
         **options: Any,
     ) -> None:
-        if not isinstance(model, keras.Model):
-            raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
-        if keras.backend.backend() != "jax":
-            raise ValueError(
-                f"Trainer.from_keras needs Keras on JAX, not on {keras.backend.backend()!r}. Set "
-                "KERAS_BACKEND=jax, or use halfstep.keras.prepare."
-            )
-        if has_own_step(model):
-            raise ValueError(
-                "This model has its own train_step, which the trainer would not run. Move the "
-                "custom loss into `compute_loss`, or use halfstep.keras.prepare and `fit`."
-            )
-        self._keras_model, self._weight_fn = model, checks.function("weight_fn", weight_fn)
+        _check_model(model)
+        self._keras_model = model
+        self._weight_fn = checks.function("weight_fn", weight_fn)
         self._distribution = keras.distribution.distribution()
-        optimizer = model.optimizer if model.compiled else None
-        self._wrapper = optimizer and wrapped(optimizer, rule)
-        saved = self._wrapper and self._wrapper.scaler.options
+        self._has_seen_batch = False
+        self._wrapper: LossScaleOptimizer | None = None
+        models_options = settings.StepOptions()
+        if model.compiled and model.optimizer is not None:
+            self._wrapper = wrapped(model.optimizer, rule)
+            rule = rule or self._wrapper.rule
+            models_options = self._wrapper.scaler.options or models_options
         super().__init__(
-            settings.choose_rule(rule or (self._wrapper and self._wrapper.rule)),
-            dataclasses.replace(saved or settings.StepOptions(), **options),
+            settings.choose_rule(rule),
+            dataclasses.replace(models_options, **options),
             shard_optimizer_state,
         )
-        self._complete = False
         self._supervisor.monitor.advice = alarms.FROM_KERAS
         if model.built:
             self._read_model()
 
     def _read_model(self, kept: Carry | None = None) -> None:
-        """Take the state from the model's variables, or from `kept` where that has it."""
-        model, wrapper = self._keras_model, self._wrapper
-        scaler, inner, slots = machine.start(self._rule), None, []
-        if wrapper:
-            wrapper.build(model.trainable_variables)
-            inner, saved = wrapper.inner_optimizer, wrapper.scaler.host_state()
-            slots = _values(inner.variables)
-            if self._rule == wrapper.rule or saved.applied + saved.skipped:
-                scaler = machine.adopt(self._rule, saved)
-        adapter = self._adapter = _KerasModel(model, inner)
+        """Take the state from the model's variables. With `kept`, take only the metrics there."""
+        opt_state = self._read_optimizer()
+        inner = self._wrapper.inner_optimizer if self._wrapper else None
+        adapter = _KerasModel(self._keras_model, inner)
         adapter.weight_fn = self._weight_fn
-        opt_state = LossScaledState(arrays.as_arrays(scaler), slots)
-        carry = Carry(_values(adapter.trainable), opt_state, _values(adapter.state), None)
+        carry = Carry(_values(adapter.trainable), opt_state, _values(adapter.state), key=None)
         if kept is not None:
             carry = kept._replace(state=kept.state._replace(metrics=carry.state.metrics))
-        batch_sharding = self._distribution and NamedSharding(
-            self._distribution.device_mesh.backend_mesh,
-            PartitionSpec(self._distribution.batch_dim_name),
-        )
-        layout = Layout(carry.params, batch_sharding)
+        layout = Layout(carry.params, self._batch_sharding())
         shardings = self._slot_shardings(layout, layout.of(opt_state), opt_state)
+        self._adapter = adapter
         self._settle(adapter, layout, carry, shardings)
         self._compile_inference()
 
+    def _read_optimizer(self) -> LossScaledState:
+        """Its state. A scaler that has seen no step starts over if the rule is another."""
+        wrapper = self._wrapper
+        scaler = machine.start(self._rule)
+        slots = []
+        if wrapper is not None:
+            wrapper.build(self._keras_model.trainable_variables)
+            slots = _values(wrapper.inner_optimizer.variables)
+            saved = wrapper.scaler.host_state()
+            has_seen_steps = saved.applied + saved.skipped > 0
+            if has_seen_steps or self._rule == wrapper.rule:
+                scaler = machine.adopt(self._rule, saved)
+        return LossScaledState(arrays.as_arrays(scaler), slots)
+
+    def _batch_sharding(self) -> NamedSharding | None:
+        if self._distribution is None:
+            return None
+        mesh = self._distribution.device_mesh.backend_mesh
+        return NamedSharding(mesh, PartitionSpec(self._distribution.batch_dim_name))
+
     def _compile_inference(self) -> None:
-        adapter, layout = self._adapter, self._run.layout
-        self._evaluate = Compiled(
-            lambda c, batch: adapter.run(c[0], c[1], batch, training=False)[1],
-            layout.mesh,
-            warn=False,
-            out_shardings=self._run.shardings.state,
-        )
-        self._predict = Compiled(
-            lambda c, x: adapter.predict(c[0], c[1], x),
-            layout.mesh,
-            warn=False,
-            out_shardings=(None, self._run.shardings.state),
-        )
+        """Make the functions anew. `jit` would reuse its traces of any that it has seen before."""
+        mesh = self._run.layout.mesh
+        state_shardings = self._run.shardings.state
+        evaluate = functools.partial(_KerasModel.evaluate, self._adapter)
+        predict = functools.partial(_KerasModel.predict, self._adapter)
+        self._evaluate = Compiled(evaluate, mesh, warn=False, out_shardings=state_shardings)
+        self._predict = Compiled(predict, mesh, warn=False, out_shardings=(None, state_shardings))
 
     def _build(self, batch: Batch) -> None:
         """Create the metrics, and the model's weights if need be, for batches like this one."""
-        if self._complete:
+        if self._has_seen_batch:
             return
         if not self._keras_model.compiled:
             raise ValueError("The model has no loss. Call `model.compile` before `from_keras`.")
         with self._distribution.scope() if self._distribution else contextlib.nullcontext():
             _compat.build_for(self._keras_model, batch)
             self._read_model(self._placed.carry if self._placed else None)
-        self._complete = True
+        self._has_seen_batch = True
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
         """As `Trainer.step`. `loss` is this batch's; the metrics run on until `reset_metrics`."""
@@ -222,10 +251,10 @@ class KerasTrainer(Runner):
         state = None
         for batch in _each(batches):
             self._build(batch)
-            state = state or self._with_new_metrics()
-            state = self._evaluate(
-                (self._run.carry.params, state), self._run.layout.put_batch(batch)
-            )
+            if state is None:
+                state = self._with_new_metrics()
+            placed_batch = self._run.layout.put_batch(batch)
+            state = self._evaluate((self._run.carry.params, state), placed_batch)
         if state is None:
             raise ValueError("`evaluate` received no batches.")
         return jax.tree.map(_to_python, self._adapter.logs(state))
@@ -243,16 +272,18 @@ class KerasTrainer(Runner):
     @property
     def metrics(self) -> dict[str, float]:
         """The mean loss and the metrics over the steps since `reset_metrics`."""
-        return jax.tree.map(_to_python, self._adapter.logs(self._run.carry.state))
+        state = self._run.carry.state
+        return jax.tree.map(_to_python, self._adapter.logs(state))
 
     def _with_new_metrics(self) -> _State:
-        variables, state = self._adapter.state.metrics, self._run.carry.state
+        """The current state, with metrics that have seen nothing."""
+        state = self._run.carry.state
+        variables = self._adapter.state.metrics
         with keras.StatelessScope(_pairs(variables, state.metrics)):
             self._keras_model.reset_metrics()
             blank = _values(variables)
-        return state._replace(
-            metrics=self._run.layout.own(blank, self._run.shardings.state.metrics)
-        )
+        metrics = self._run.layout.own(blank, self._run.shardings.state.metrics)
+        return state._replace(metrics=metrics)
 
     def reset_metrics(self) -> None:
         """Start the running metrics afresh, as `fit` does at each epoch."""
@@ -300,20 +331,23 @@ class KerasTrainer(Runner):
 
     def sync(self) -> None:
         """Write the weights, metrics and optimizer state back into the Keras model."""
-        adapter, carry, wrapper = self._adapter, self._run.carry, self._wrapper
+        carry = self._run.carry
+        adapter = self._adapter
         pairs = _pairs((adapter.trainable, adapter.state), (carry.params, carry.state))
-        if wrapper:
-            pairs += _pairs(wrapper.inner_optimizer.variables, carry.opt_state.inner_state)
+        if self._wrapper is not None:
+            pairs += _pairs(self._wrapper.inner_optimizer.variables, carry.opt_state.inner_state)
             scaler = self._run.read_scaler()
-            wrapper.scaler.adopt(scaler, self._rule)
-            if hasattr(stock := self._keras_model.optimizer, "dynamic_scale"):
-                stock.dynamic_scale.assign(scaler.scale)
-                stock.step_counter.assign(scaler.calm)
+            self._wrapper.scaler.adopt(scaler, self._rule)
+            compiled = self._keras_model.optimizer
+            if hasattr(compiled, "dynamic_scale"):  # It may be the stock wrapper.
+                compiled.dynamic_scale.assign(scaler.scale)
+                compiled.step_counter.assign(scaler.calm)
         for variable, value in pairs:
             variable.assign(jax.device_put(jnp.copy(value), variable.value.sharding))
 
 
 def _each(batches: Batch) -> Iterator[Any]:
+    """A tuple is one batch. Anything else holds several."""
     if isinstance(batches, tuple):
         return iter([batches])
     if isinstance(batches, keras.utils.PyDataset):
@@ -321,9 +355,9 @@ def _each(batches: Batch) -> Iterator[Any]:
     return iter(batches)
 
 
-def _symbolic(x: PyTree) -> PyTree:
+def _symbolic(x: jax.Array) -> keras.KerasTensor:
     return keras.KerasTensor(x.shape, x.dtype)
 
 
-def _to_python(x: PyTree) -> PyTree:
+def _to_python(x: jax.Array) -> Any:
     return jax.device_get(x).tolist()

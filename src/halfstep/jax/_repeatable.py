@@ -39,8 +39,10 @@ class JaxStep(RepeatableStep):
         """The fewest micro-batches that are small enough, and divide the batch."""
         steps = self.options.accumulation_steps
         rows = max((len(x) for x in jax.tree.leaves(self.batch) if x.ndim), default=1)
-        counts = range(steps * pieces, rows + 1, steps)
-        return next((count for count in counts if rows % count == 0), rows)
+        for count in range(steps * pieces, rows + 1, steps):
+            if rows % count == 0:
+                return count
+        return rows
 
     def micro_batches(self, pieces: int) -> list[Batch]:
         count = self._count_micro_batches(pieces)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,17 @@ from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
 from halfstep.jax import _engine
 from halfstep.jax._compiled import Compiled
-from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout
+from halfstep.jax._model import Carry, Model
 from halfstep.step.engine import Batch, StepResult
 from halfstep.step.repeatable import Undo
+
+
+class _Variant(NamedTuple):
+    """How an attempt differs from the ordinary step. Each variant is compiled by itself."""
+
+    float32: bool
+    pieces: int
 
 
 class Run:
@@ -40,11 +48,11 @@ class Run:
         self.shardings = Carry(layout.params, slots, layout.of(carry.state), layout.of(carry.key))
         self.carry = layout.own(carry, self.shardings)
         self.compilations = 0
-        self.steps: dict[tuple[bool, int], Compiled] = {}  # By `float32` and `pieces`.
+        self.steps: dict[_Variant, Compiled] = {}
 
     def attempt(self, batch: Batch, float32: bool, pieces: int) -> StepResult:
         """Run the step program, and compile it first if need be."""
-        step = self._step(float32, pieces)
+        step = self.compiled_step(float32, pieces)
         known = len(step.executables)
         with self.model.in_float32() if float32 else contextlib.nullcontext():
             executable = step.executable_for(self.carry, batch)
@@ -52,18 +60,20 @@ class Run:
         self.carry, result = executable(self.carry, batch)
         return result
 
-    def _step(self, float32: bool, pieces: int) -> Compiled:
-        if (float32, pieces) not in self.steps:
-            steps = self.options.accumulation_steps * pieces
-            options = dataclasses.replace(self.options, accumulation_steps=steps)
-            self.steps[float32, pieces] = Compiled(
+    def compiled_step(self, float32: bool = False, pieces: int = 1) -> Compiled:
+        """The step, with each micro-batch in so many pieces."""
+        variant = _Variant(float32, pieces)
+        if variant not in self.steps:
+            micro_batches = self.options.accumulation_steps * pieces
+            options = dataclasses.replace(self.options, accumulation_steps=micro_batches)
+            self.steps[variant] = Compiled(
                 functools.partial(_engine.step, self.model, self.rule, options, self.layout),
                 self.layout.mesh,
                 warn=True,
                 donate_argnums=0,
                 out_shardings=(self.shardings, self.layout.replicated),
             )
-        return self.steps[float32, pieces]
+        return self.steps[variant]
 
     def bookmark_randomness(self) -> Undo:
         """Return a function that rewinds the key, and any seeds in the state, to now."""

@@ -15,9 +15,8 @@ from halfstep.core.settings import StepOptions
 from halfstep.core.status import StallMonitor, Status
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
-from halfstep.jax._compiled import Compiled
-from halfstep.jax._engine import Carry, Model
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
+from halfstep.jax._model import Carry, Model
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._repeatable import JaxStep
 from halfstep.jax._run import Run
@@ -29,19 +28,37 @@ from halfstep.step.supervisor import Supervisor
 _ROOM_FOR_PLANS = 2**15  # Bytes. Orbax restores into arrays of the size that they have beforehand.
 
 
+_SIZED_PARTS = ("params", "opt_state", "state")
+
+
 class Runner(abc.ABC):
+    """The base of both trainers. A subclass calls `_settle` once it has its model's state."""
+
     def __init__(self, rule: Rule, options: StepOptions, shard_slots: bool) -> None:
-        self._rule, self._options = rule, options
+        self._rule = rule
+        self._options = options
         self._shard_slots = shard_slots
         self._supervisor = Supervisor(StallMonitor(alarms.JAX))
         self._earlier_compilations = 0  # Before the state last moved to another layout.
-        self._placed: Run | None = None
+        self._placed: Run | None = None  # `None` while a Keras model is not built.
 
     @property
     @abc.abstractmethod
-    def params(self) -> PyTree: ...
+    def params(self) -> PyTree:
+        """The current parameters."""
+
+    @abc.abstractmethod
+    def _probe(self) -> Probe:
+        """A probe of the model as it is now."""
+
+    @abc.abstractmethod
+    def _apply(self, plan: Plan) -> Undo:
+        """Keep the plan's layers in float32, and return a function that takes that back."""
+
+    # Placing the state
 
     def _slot_shardings(self, layout: Layout, shardings: PyTree, opt_state: PyTree) -> PyTree:
+        """The optimizer's shardings, spread over the data-parallel devices if the user asked."""
         if not self._shard_slots:
             return shardings
         inner = layout.spread(shardings.inner_state, opt_state.inner_state)
@@ -53,27 +70,26 @@ class Runner(abc.ABC):
         self._earlier_compilations = self.compilations
         self._placed = Run(model, self._rule, self._options, layout, carry, slots)
 
+    def _follow_mesh_of(self, batch: Batch) -> None:
+        """If the state is on no mesh and the batch is on one, move the state there."""
+        run = self._run
+        if run.layout.mesh is not None:
+            return
+        sharding = mesh_sharding_in(batch)
+        if sharding is None:
+            return
+        layout = Layout(run.carry.params, sharding)
+        opt_state = run.carry.opt_state
+        slots = self._slot_shardings(layout, layout.of(opt_state), opt_state)
+        self._settle(run.model, layout, run.carry, slots)
+
     @property
     def _run(self) -> Run:
         if self._placed is None:
             raise ValueError("The model is not built. Build it first, or give the trainer a batch.")
         return self._placed
 
-    @property
-    def _step(self) -> Compiled:
-        """The ordinary step."""
-        return self._run.steps[False, 1]
-
-    @abc.abstractmethod
-    def _probe(self) -> Probe: ...
-
-    @abc.abstractmethod
-    def _apply(self, plan: Plan) -> Undo:
-        """Keep the plan's layers in float32, and return a function that takes that back."""
-
-    def _repair(self, plan: Plan) -> None:
-        self._apply(plan)
-        self._run.steps = {}
+    # Training
 
     def step(self, batch: Batch) -> dict[str, jax.Array]:
         """Train on one batch. Return `loss`, `loss_scale` and `skipped_steps`, still on the device.
@@ -81,11 +97,7 @@ class Runner(abc.ABC):
         Raises:
             halfstep.StallError: After `stall_after` hopeless skips in a row.
         """
-        if self._run.layout.mesh is None and (sharding := mesh_sharding_in(batch)):
-            layout = Layout(self._run.carry.params, sharding)
-            opt_state = self._run.carry.opt_state
-            slots = self._slot_shardings(layout, layout.of(opt_state), opt_state)
-            self._settle(self._run.model, layout, self._run.carry, slots)
+        self._follow_mesh_of(batch)
         batch = self._run.layout.put_batch(batch)
         step = JaxStep(self._run, batch, probe=self._probe, apply=self._apply)
         with self._supervisor.running(step) as result:
@@ -112,18 +124,27 @@ class Runner(abc.ABC):
     @property
     def compilations(self) -> int:
         """How many times the training step has been compiled."""
-        return self._earlier_compilations + (self._placed.compilations if self._placed else 0)
+        if self._placed is None:
+            return 0
+        return self._earlier_compilations + self._placed.compilations
 
     def bytes_per_device(self) -> dict[int, dict[str, int]]:
         """For each local device's id, its bytes of `params`, `opt_state` and `state`."""
-        parts = {n: bytes_on_devices(getattr(self._run.carry, n)) for n in Carry._fields[:3]}
-        return {id_: {n: part[id_] for n, part in parts.items()} for id_ in sorted(parts["params"])}
+        carry = self._run.carry
+        by_part = {name: bytes_on_devices(getattr(carry, name)) for name in _SIZED_PARTS}
+        by_device = {}
+        for device in sorted(by_part["params"]):
+            by_device[device] = {name: sizes[device] for name, sizes in by_part.items()}
+        return by_device
+
+    # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, as a pytree of sharded arrays that Orbax can save."""
         parts = {name: part for name, part in self._run.carry._asdict().items() if part is not None}
-        if self._options.heal or self._supervisor.healer.repairer.plan.layers:
-            record = records.to_bytes(self._supervisor.healer.state_dict(), _ROOM_FOR_PLANS)
+        healer = self._supervisor.healer
+        if self._options.heal or healer.repairer.plan.layers:
+            record = records.to_bytes(healer.state_dict(), _ROOM_FOR_PLANS)
             parts["healing"] = jax.device_put(record, self._run.layout.replicated)
         return formats.JAX_TRAINER.write(parts)
 
@@ -137,28 +158,35 @@ class Runner(abc.ABC):
         record = records.from_bytes(content["healing"]) if "healing" in content else None
         self._supervisor.healer.load_state_dict(record, self._repair)
 
+    def _repair(self, plan: Plan) -> None:
+        self._apply(plan)
+        self._run.steps = {}
+
     def _replace(self, **parts: PyTree) -> None:
+        """Put copies of these in place of the carry's parts, in the same dtypes and shardings."""
+        run = self._run
         for name, part in parts.items():
-            expected, received = (
-                jax.tree.map(jnp.shape, x) for x in (getattr(self._run.carry, name), part)
-            )
-            if jax.tree.flatten(expected) != jax.tree.flatten(received):
-                raise ValueError(
-                    f"`{name}` does not match this trainer's. Expected the shapes {expected}. "
-                    f"Received: {received}"
-                )
+            _check_shapes(name, part, like=getattr(run.carry, name))
         if "opt_state" in parts:
-            scaler = machine.adopt(self._rule, jax.device_get(parts["opt_state"].scaler))
-            parts["opt_state"] = parts["opt_state"]._replace(scaler=arrays.as_arrays(scaler))
-        owned = {
-            name: self._run.layout.own(
-                arrays.cast_like(part, getattr(self._run.carry, name)),
-                getattr(self._run.shardings, name),
-            )
-            for name, part in parts.items()
-        }
-        self._run.carry = self._run.carry._replace(**owned)
+            opt_state = parts["opt_state"]
+            scaler = machine.adopt(self._rule, jax.device_get(opt_state.scaler))
+            parts["opt_state"] = opt_state._replace(scaler=arrays.as_arrays(scaler))
+        owned = {}
+        for name, part in parts.items():
+            typed = arrays.cast_like(part, getattr(run.carry, name))
+            owned[name] = run.layout.own(typed, getattr(run.shardings, name))
+        run.carry = run.carry._replace(**owned)
         self._supervisor.monitor.reset()
+
+
+def _check_shapes(name: str, part: PyTree, like: PyTree) -> None:
+    expected = jax.tree.map(jnp.shape, like)
+    received = jax.tree.map(jnp.shape, part)
+    if jax.tree.flatten(expected) != jax.tree.flatten(received):
+        raise ValueError(
+            f"`{name}` does not match this trainer's. Expected the shapes {expected}. "
+            f"Received: {received}"
+        )
 
 
 def _as_array(log: Any) -> Any:

@@ -1,7 +1,6 @@
 """The trainer: one compiled step for a loss function and an Optax optimizer."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,77 +13,22 @@ from halfstep.core import checks, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.trace import ROOT
 from halfstep.jax import _transform
-from halfstep.jax._engine import Carry, Model
+from halfstep.jax._function_model import FunctionModel
 from halfstep.jax._layout import Layout
+from halfstep.jax._model import Carry, split_key
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._precision import Mixing
 from halfstep.jax._probe import ModelProbe
 from halfstep.jax._runner import Runner
-from halfstep.jax._weights import Weights, check_weights
-from halfstep.step.engine import Batch, Logs
+from halfstep.jax._weights import check_weights
+from halfstep.step.engine import Batch
 from halfstep.step.repeatable import Undo
 
 if TYPE_CHECKING:
     import keras
 
     from halfstep.jax._from_keras import KerasTrainer
-
-
-class _Function(Model):
-    """A loss function and an Optax optimizer."""
-
-    def __init__(
-        self,
-        loss_fn: Callable[..., PyTree],
-        params: PyTree,
-        optimizer: optax.GradientTransformation,
-        has_aux: bool,
-        dtype: jax.typing.DTypeLike | None,
-    ) -> None:
-        self.mixing, self._autocasts = Mixing.in_dtype(dtype), dtype is not None
-        self.loss_fn, self._has_aux = loss_fn, has_aux
-        self.optimizer = _transform.with_extra_args(optimizer)
-        self.weights = Weights(params)
-
-    @property
-    def mixed_loss_fn(self) -> Callable[..., PyTree]:
-        is_rewritten = self._autocasts or self.mixing.float32
-        return self.mixing.of(self.loss_fn) if is_rewritten else self.loss_fn
-
-    @contextlib.contextmanager
-    def in_float32(self) -> Iterator[None]:
-        mixing, self.mixing = self.mixing, self.mixing._replace(float32=(ROOT,))
-        try:
-            yield
-        finally:
-            self.mixing = mixing
-
-    def forward(
-        self, params: PyTree, state: PyTree, batch: Batch, key: jax.Array | None
-    ) -> tuple[jax.Array, PyTree, Logs]:
-        given = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
-        result = self.mixed_loss_fn(self.weights.whole(params), batch, **given)
-        expected = ["loss", *["state"] * (state is not None), *["logs"] * self._has_aux]
-        values = result if isinstance(result, tuple) else (result,)
-        if len(values) != len(expected):
-            raise ValueError(
-                f"`loss_fn` must return {', '.join(expected)}, given the trainer's `state` and "
-                f"`has_aux`. Received: {len(values)} values"
-            )
-        named = dict(zip(expected, values, strict=True))
-        if not isinstance(logs := named.get("logs", {}), dict):
-            raise TypeError(
-                f"With has_aux=True, `loss_fn` must return a dict last. Received: {logs}"
-            )
-        return named["loss"], named.get("state"), logs
-
-    def update(
-        self, grads: PyTree, slots: PyTree, params: PyTree, loss: jax.Array
-    ) -> tuple[PyTree, PyTree]:
-        updates, slots = self.optimizer.update(grads, slots, params, value=loss)
-        return optax.apply_updates(params, updates), slots
 
 
 class Trainer(Runner):
@@ -135,11 +79,13 @@ class Trainer(Runner):
         shard_optimizer_state: bool = False,
     ) -> None:
         options = settings.StepOptions(sam, retries, accumulation_steps, heal)
-        dtype = None if dtype is None or jnp.dtype(dtype) == jnp.float32 else dtype
-        model = self._function = _Function(loss_fn, params, optimizer, has_aux, dtype)
-        self._compiled_probes: dict[object, Callable[..., PyTree]] = {}
+        if dtype is not None and jnp.dtype(dtype) == jnp.float32:
+            dtype = None
+        model = FunctionModel(loss_fn, params, optimizer, has_aux, dtype)
         model.weight_fn = checks.function("weight_fn", weight_fn)
         super().__init__(settings.choose_rule(rule), options, shard_optimizer_state)
+        self._function = model
+        self._compiled_probes: dict[object, Callable[..., PyTree]] = {}
         if state is not None:
             monitor = self._supervisor.monitor
             monitor.advice = monitor.advice._replace(diagnose="halfstep.diagnose(trainer, batch)")
@@ -170,16 +116,25 @@ class Trainer(Runner):
         """
         from halfstep.jax._from_keras import KerasTrainer
 
-        Trainer.register(KerasTrainer)  # It is a Trainer in all but how it is made.
         return KerasTrainer(model, **options)
 
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        """What `from_keras` returns counts as a `Trainer`. The two share their base."""
+        if cls is Trainer and Runner in other.__bases__:
+            return True
+        return NotImplemented
+
     def _probe(self) -> ModelProbe:
-        function, key = self._function, self._run.carry.key
-        key = None if key is None else jax.random.split(key)[1]  # That of the step that failed.
+        function = self._function
+        key = self._run.carry.key
+        if key is not None:
+            key = split_key(key).for_this_step  # The step that failed has been rewound.
         probe = ModelProbe(
             self.params, function.loss_fn, function.mixing, state=self.state, key=key
         )
-        probe.jitted, probe.mesh = self._compiled_probes, self._run.layout.mesh
+        probe.jitted = self._compiled_probes
+        probe.mesh = self._run.layout.mesh
         return probe
 
     def _apply(self, plan: Plan) -> Undo:
