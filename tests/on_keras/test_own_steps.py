@@ -219,3 +219,62 @@ def test_the_libraries_that_a_step_calls_say_nothing_of_its_scaling():
     with pytest.raises(ValueError, match="without calling"):
         prepare(model)
     later = None
+
+
+class ChangesItsBatch(Model):
+    """Takes its dict apart, and rescales an array in place, as many real steps do."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        initializer = keras.initializers.Constant(gain)
+        self.first = layers.Dense(2, kernel_initializer=initializer)
+        self.last = layers.Dense(1, dtype="float32")
+        self.first.build((None, 4))
+        self.last.build((None, 2))
+        self.gain = gain
+        self.built = True
+
+    def compile(self):
+        super().compile(optimizers.SGD(0.1))
+
+    def call(self, batch):
+        return self.last(ops.cast(self.first(batch["inputs"][0]), "float32") / self.gain)
+
+    def step(self, data):
+        batch, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        targets = batch.pop("targets")
+        batch["inputs"][0] *= 2
+
+        def loss():
+            return ops.mean(ops.square(ops.subtract(self(batch), targets)))
+
+        return {"loss": self.update(self.optimizer, self.trainable_variables, loss)}
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True], ids=["compiled", "eager"])
+@pytest.mark.parametrize(
+    ("gain", "options", "counter"),
+    [
+        (1.0, {"rule": Adaptive(2.0**22), "retries": 4}, "retried_steps"),
+        (2.0**15, {"rule": Fixed(1), "heal": True}, "healed_steps"),
+    ],
+    ids=["retried", "healed"],
+)
+@pytest.mark.filterwarnings("ignore:Step ")
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_step_that_changes_its_batch_gets_the_same_batch_again(
+    gain, options, counter, run_eagerly
+):
+    def update_of(model):
+        model.run_eagerly = run_eagerly
+        model.jit_compile = model.jit_compile and not run_eagerly
+        start = flat(model.last.weights)
+        model.train_on_batch({"inputs": [X[:8].copy()], "targets": X[:8, :1].copy()})
+        return flat(model.last.weights) - start
+
+    expected = update_of(made(ChangesItsBatch, "float32", gain=gain))
+    model = prepare(made(ChangesItsBatch, gain=gain), **options)
+    np.testing.assert_allclose(update_of(model), expected, rtol=5e-3)
+    status = model.optimizer.status()
+    assert (status.applied_steps, status.skipped_steps) == (1, 0)
+    assert getattr(status, counter) > 0

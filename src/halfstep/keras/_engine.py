@@ -6,7 +6,7 @@ optimizer, so unless SAM needs the gradients first, the update is made inside th
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import keras
@@ -16,29 +16,33 @@ from halfstep.core import machine
 from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.settings import StepOptions
-from halfstep.core.state import HOST, Scalar, State, Tensor, select
-from halfstep.keras._backends import control, gradients, replicas, scalars, state
-from halfstep.keras._backends.base import FitAdapter, Pairs, Run
-from halfstep.keras._carried import Carried, Saved
+from halfstep.core.state import HOST, Scalar, Tensor
+from halfstep.keras._backends import control, gradients, scalars, state
+from halfstep.keras._backends.base import BoundStep, FitAdapter, Pairs
+from halfstep.keras._carried import CarriedVariables, SavedVariables
 from halfstep.keras._metrics import SavedMetrics
-from halfstep.keras._scaler import Scaler, scaled_only
+from halfstep.keras._scaler import KerasScaler, scaled_only
 from halfstep.keras._state import seeds_of
-from halfstep.keras._usage import StepCall, refusal
+from halfstep.keras._usage import StepCall, check_finished_step
 from halfstep.step import program
 from halfstep.step.engine import SCALER_LOGS, Attempt, Engine, Logs, Pass
+from halfstep.step.repeatable import Undo
 
 APPLIED = "halfstep/applied"
 """A compiled `train_function` returns only logs, so `StepResult.applied` leaves it as this one."""
 
 
 def has_own_step(model: keras.Model) -> bool:
+    """Whether its `train_step` is any other than Keras's."""
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
-class _Snapshot(NamedTuple):
-    carried: Saved
+class KerasSnapshot(NamedTuple):
+    """All that a pass changes, besides what the optimizers do."""
+
+    carried: SavedVariables
     metrics: SavedMetrics
-    rewind: Callable[[], None]
+    rewind_randomness: Undo | None  # `None` if no pass is ever repeated.
 
 
 class KerasEngine(Engine):
@@ -46,146 +50,141 @@ class KerasEngine(Engine):
 
     xp = scalars.xp
 
-    def __init__(
-        self,
-        fit: FitAdapter,
-        scaler: Scaler,
-        options: StepOptions,
-        others: dict[str, Scaler] | None = None,
-    ) -> None:
-        self._others = others or {}
-        self._fit, self._model, self._scaler, self._options = fit, fit.model, scaler, options
+    def __init__(self, fit: FitAdapter, scaler: KerasScaler, options: StepOptions) -> None:
+        self._fit = fit
+        self._model = fit.model
+        self._scaler = scaler
+        self._options = options
         self._has_own_step = has_own_step(fit.model)
 
-    def guard(self, run: Run) -> Logs:
-        with self._carried.watching():
-            if self._others:
-                return self._guard_several(run)
-            result = program.run_step(self, self._scaler, self._options, run)
-        ours = {name: result.logs[name] for name in SCALER_LOGS}
+    def guard(self, step: BoundStep) -> Logs:
+        """Run the step program on the model's step, and return the logs for Keras."""
+        with self._carried.watching_new_slots():
+            result = program.run_step(self, self._scaler, self._options, step)
+        logs = dict(result.logs)
+        for name in SCALER_LOGS:
+            logs[name] = scalars.as_log(logs[name])
         if self._options.heal:
-            ours[APPLIED] = result.applied
-        return result.logs | {name: scalars.as_log(value) for name, value in ours.items()}
+            logs[APPLIED] = scalars.as_log(result.applied)
+        return logs
 
-    def _guard_several(self, run: Run) -> Logs:
-        """Each optimizer decides for its own weights. The rest is kept if any stepped."""
-        scalers = {"": self._scaler, **self._others}
-        calls = {name: StepCall(defers_update=False, name=name or None) for name in scalers}
-        before, states = self.snapshot(), {name: scaler.state for name, scaler in scalers.items()}
-        with contextlib.ExitStack() as stack:
-            for name, scaler in scalers.items():
-                if name and self._fit.is_stateless:
-                    calls[name].values = [v.value for v in scaler.variables]
-                stack.enter_context(scaler.usage.during(calls[name]))
-            logs = _checked(run(), any(call.applied for call in calls.values()))
-        finite, any_applied, own, ours = _logs_are_finite(logs), False, dict[int, Scalar](), Logs()
-        for name, scaler in ((n, s) for n, s in scalers.items() if calls[n].applied):
-            if values := calls[name].values:
-                state.restore(scaler.variables, values)
-            if not name:
-                self._blame_loss(states[name], self._loss_is_finite(calls[name], logs))
-            after = scaler.state
-            any_applied |= (applied := after.applied > states[name].applied)
-            for key in map(id, calls[name].variables):
-                own[key] = own[key] | applied if key in own else applied
-            names = (f"{name}_" * bool(name) + log for log in SCALER_LOGS)
-            ours |= zip(names, map(scalars.as_log, (after.scale, after.skipped)), strict=True)
-        before.carried.keep_finite_if(any_applied, own)
-        if control.may_hold(self.xp.logical_not(any_applied & finite)):
-            logs = before.metrics.restore_unless(finite, any_applied, logs)
-        return logs | ours
+    # Passes
 
-    def gradients(self, batch: Run) -> Pass:
-        call = StepCall(defers_update=self._options.sam is not None)
-        before = None if call.defers_update else self._scaler.state
-        with self._scaler.usage.during(call):
-            logs = _checked(batch(), call.applied or not self._has_own_step)
-        if before and self.xp is HOST and machine.was_applied(self._scaler.state):
+    def gradients(self, batch: BoundStep) -> Pass:
+        if self._options.sam is not None:
+            return self._pass_without_update(batch)
+        return self._pass_with_update(batch)
+
+    def _pass_without_update(self, step: BoundStep) -> Pass:
+        call = StepCall(defers_update=True)
+        logs = self._run(step, call)
+        return Pass(call.gradients, logs, self._loss_is_finite(call, logs))
+
+    def _pass_with_update(self, step: BoundStep) -> Pass:
+        before = self._scaler.state
+        call = StepCall(defers_update=False)
+        logs = self._run(step, call)
+        if self.xp is HOST and machine.was_applied(self._scaler.state):
             return Pass(None, logs)  # `scale_loss` lets no bad loss through, which spares a wait.
-        finite = self._loss_is_finite(call, logs)
-        return Pass(call.gradients, logs, self._blame_loss(before, finite) if before else finite)
+        loss_finite = self._scaler.blame_loss(before, self._loss_is_finite(call, logs))
+        return Pass(None, logs, loss_finite)
+
+    def _run(self, step: BoundStep, call: StepCall) -> Logs:
+        with self._scaler.usage.during(call):
+            logs = step()
+        check_finished_step(logs, applied=call.applied or not self._has_own_step)
+        return logs
 
     def _loss_is_finite(self, call: StepCall, logs: Logs) -> Scalar:
-        if "loss" in logs and not self._others:
+        if "loss" in logs:
             return _is_finite(logs["loss"])
-        seen = self._scaler.seen_loss_finite(call)
-        return _logs_are_finite(logs) if seen is True and self._fit.is_stateless else seen
+        return self._scaled_loss_is_finite(call, logs)
 
-    def _blame_loss(self, before: State, loss_finite: Scalar) -> Scalar:
-        """The optimizer saw only gradients. If a bad loss caused its skip, spare the scale."""
-        xp, scaler, after = self.xp, self._scaler, self._scaler.state
-        skipped = xp.logical_not(machine.was_applied(after))
-        loss_finite = replicas.all_hold(loss_finite, needed=skipped)
-        if control.may_hold(blamed := skipped & xp.logical_not(loss_finite)):
-            spared = machine.after_bad_loss(xp, scaler.rule, before)
-            scaler.state = select(xp, blamed, spared, after)
-        return loss_finite
+    def _scaled_loss_is_finite(self, call: StepCall, logs: Logs) -> Scalar:
+        """As `scale_loss` saw it. On JAX that may be out of reach, and the logs stand in."""
+        seen = self._scaler.seen_loss_finite(call)
+        if seen is True and self._fit.is_stateless:
+            return logged_losses_are_finite(logs)
+        return seen
+
+    # What a pass changes
 
     @functools.cached_property
-    def _carried(self) -> Carried:
-        return Carried(self._model, self._has_own_step, [self._scaler, *self._others.values()])
+    def _carried(self) -> CarriedVariables:
+        return CarriedVariables(self._model, self._has_own_step, guarded=[self._scaler])
 
-    def snapshot(self) -> _Snapshot:
-        repeats = self._options.repeats_passes
-        rewind = state.bookmark_randomness(seeds_of(self._model)) if repeats else lambda: None
-        return _Snapshot(self._carried.save(), SavedMetrics(self._model), rewind)
+    def snapshot(self) -> KerasSnapshot:
+        rewind = None
+        if self._options.repeats_passes:
+            rewind = state.bookmark_randomness(seeds_of(self._model))
+        return KerasSnapshot(self._carried.save(), SavedMetrics(self._model), rewind)
 
-    def restore(self, snapshot: _Snapshot) -> None:
+    def restore(self, snapshot: KerasSnapshot) -> None:
         snapshot.carried.restore()
         snapshot.metrics.restore()
-        snapshot.rewind()
+        if snapshot.rewind_randomness is not None:
+            snapshot.rewind_randomness()
 
-    def commit(self, before: _Snapshot, result: Pass, applied: Scalar) -> Logs:
+    def commit(self, before: KerasSnapshot, result: Pass, applied: Scalar) -> Logs:
         before.carried.keep_finite_if(applied)
-        # SAM's metrics are those of its first pass, whatever became of the second.
-        finite = _is_finite(result.logs["loss"]) if self._options.sam else result.loss_finite
-        finite = finite & applied if self._options.heal else finite  # The batch will run again.
-        if control.may_hold(self.xp.logical_not(applied & finite)):
-            return before.metrics.restore_unless(finite, applied, result.logs)
+        return self._commit_metrics(before.metrics, result, applied)
+
+    def _commit_metrics(self, before: SavedMetrics, result: Pass, applied: Scalar) -> Logs:
+        """Take the pass out of the metrics if it should not count, and return the logs."""
+        may_count = result.loss_finite
+        if self._options.sam:  # Its metrics are those of its first pass, whatever the second did.
+            may_count = _is_finite(result.logs["loss"])
+        if self._options.heal:  # A batch that is skipped may run again, and must count only once.
+            may_count = may_count & applied
+        if control.may_hold(self.xp.logical_not(applied & may_count)):
+            return before.restore_unless(may_count, applied, result.logs)
         return dict(result.logs)
+
+    # SAM
 
     def sam_squares(self, sam: SAM, pairs: Pairs) -> tuple[Scalar, Scalar]:
         pairs = scaled_only(pairs)
-        directions = (sam_math.direction(sam, *_widened(v, g)) for g, v in pairs)
+        directions = (
+            sam_math.direction(sam, _widened(variable.value), _widened(gradients.dense(gradient)))
+            for gradient, variable in pairs
+        )
         with gradients.unrecorded():
             return gradients.sam_squares(directions, pairs)
 
     @contextlib.contextmanager
     def uphill(self, sam: SAM, pairs: Pairs, stride: Stride, finite: Scalar) -> Iterator[None]:
-        with self._fit.borrowed([v for _, v in pairs]):
+        with self._fit.borrowed([variable for _, variable in pairs]):
             _ascend(sam, scaled_only(pairs), stride, finite)
             gradients.release(pairs)
             yield
+
+    # Control flow
 
     def loop(self, attempt: Attempt) -> Logs:
         return self._fit.loop(attempt)
 
 
 def _ascend(sam: SAM, pairs: Pairs, stride: Stride, finite: Scalar) -> None:
+    """Move the weights uphill, if `finite`."""
     with gradients.unrecorded():
         for gradient, variable in pairs:
-            weight, gradient = _widened(variable, gradient)
-            moved = weight + sam_math.ascent(sam, weight, gradient, stride)
-            variable.assign(scalars.xp.where(finite, moved, weight))
+            weight = _widened(variable.value)
+            ascent = sam_math.ascent(sam, weight, _widened(gradients.dense(gradient)), stride)
+            variable.assign(scalars.xp.where(finite, weight + ascent, weight))
 
 
-def _checked(logs: Logs, applied: bool) -> Logs:
-    if not applied:
-        raise refusal("never applies gradients")
-    if not isinstance(logs, dict):
-        raise refusal("returns no dict")
-    return logs
-
-
-def _logs_are_finite(logs: Logs) -> Scalar:
-    losses = [ops.all(ops.isfinite(x)) for name, x in logs.items() if "loss" in name.lower()]
-    return scalars.read(ops.all(ops.stack(losses))) if losses else True
+def logged_losses_are_finite(logs: Logs) -> Scalar:
+    """Whether every log with "loss" in its name is finite."""
+    losses = [value for name, value in logs.items() if "loss" in name.lower()]
+    if not losses:
+        return True
+    each_is_finite = [ops.all(ops.isfinite(loss)) for loss in losses]
+    return scalars.read(ops.all(ops.stack(each_is_finite)))
 
 
 def _is_finite(value: Tensor) -> Scalar:
     return scalars.read(ops.all(ops.isfinite(value)))
 
 
-def _widened(variable: keras.Variable, gradient: Tensor) -> list[Tensor]:
-    tensors = variable.value, gradients.dense(gradient)
-    return [ops.cast(x, keras.backend.result_type(x.dtype, "float32")) for x in tensors]
+def _widened(tensor: Tensor) -> Tensor:
+    return ops.cast(tensor, keras.backend.result_type(tensor.dtype, "float32"))

@@ -16,7 +16,7 @@ from halfstep.keras import _checks, _compat, _logs, _others
 from halfstep.keras._backends import replicas, state
 from halfstep.keras._compat import Method
 from halfstep.keras._engine import has_own_step
-from halfstep.keras._scaler import Scaler
+from halfstep.keras._scaler import KerasScaler
 from halfstep.keras._step_names import names_in_step
 from halfstep.keras._steps import TrainFunction
 from halfstep.keras._usage import UNSCALED, refusal
@@ -49,7 +49,7 @@ def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes:
 
     scaler.options = options
     scaler.model = model
-    scaler.watch.advice = alarms.KERAS
+    scaler.monitor.advice = alarms.KERAS
     model.optimizer = optimizer
     if options.heal and model.steps_per_execution > 1:  # The host has to see each step.
         model.steps_per_execution = 1
@@ -82,7 +82,7 @@ def _require_optimizer(model: keras.Model) -> None:
         )
 
 
-def _change_rule(scaler: Scaler, rule: Rule) -> None:
+def _change_rule(scaler: KerasScaler, rule: Rule) -> None:
     """A scaler that has seen a step keeps its state. One that has not starts over."""
     if settings.choose_rule(rule) == scaler.rule:
         return
@@ -117,7 +117,7 @@ def _wrap_others(
             if runs_steps_again:
                 continue
             wrapper = wrap(held.optimizer, main.rule)
-            wrapper.scaler.watch.advice = alarms.KERAS
+            wrapper.scaler.monitor.advice = alarms.KERAS
             wrapper_by_id[id(held.optimizer)] = wrapper
             others[held.name] = wrapper
         if held.replace is not None:
@@ -125,7 +125,7 @@ def _wrap_others(
     return others
 
 
-def _hook(model: keras.Model, wrap: Wrap, scaler: Scaler) -> "_Hooks":
+def _hook(model: keras.Model, wrap: Wrap, scaler: KerasScaler) -> "_Hooks":
     """Hook the model's methods, unless they are hooked already, and point them at `scaler`."""
     hooks = vars(model).get(_HOOKS_ATTRIBUTE)
     if hooks is None:
@@ -143,7 +143,7 @@ class _Hooks:
         others: The model's other wrapped optimizers, by name.
     """
 
-    def __init__(self, model: keras.Model, wrap: Wrap, scaler: Scaler) -> None:
+    def __init__(self, model: keras.Model, wrap: Wrap, scaler: KerasScaler) -> None:
         self._model = model
         self._wrap = wrap
         self.scaler = scaler

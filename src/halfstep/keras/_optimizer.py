@@ -16,7 +16,7 @@ from halfstep.core.status import StallError, Status
 from halfstep.keras import _compat, _hooks, _state, _stock_layout
 from halfstep.keras._backends import control, gradients
 from halfstep.keras._saving import SavedState, Store
-from halfstep.keras._scaler import Scaler, is_overwritten
+from halfstep.keras._scaler import KerasScaler, is_overwritten
 from halfstep.step.engine import Pass
 
 _STOCK_GROWTH_STEPS = 2000  # The stock wrapper's default for `dynamic_growth_steps`.
@@ -88,7 +88,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, name=name, **kwargs)
         for setting in (*_INNER_SETTINGS, "initial_scale", "dynamic_growth_steps"):
             del self.__dict__[setting]
-        scaler = Scaler(rule, inner_optimizer, self.add_variable)
+        scaler = KerasScaler(rule, inner_optimizer, self.add_variable)
         self.__dict__.update(
             scaler=scaler,
             step_counter=scaler.variables.calm,
@@ -403,9 +403,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Swap in the EMA weights, if there are any. `fit` calls this at its end."""
         status = self.status()
-        if (
-            self.scaler.model is None
-        ):  # Without `prepare`, this is the one chance to report a stall.
+        if self.scaler.model is None:
+            # Without `prepare`, this is the one chance to report a stall.
             try:
                 status.check()
             except StallError as stall:

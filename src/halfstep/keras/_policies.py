@@ -11,6 +11,7 @@ from halfstep.diagnosis.trace import ROOT
 from halfstep.keras import _compat
 from halfstep.keras._backends import control
 from halfstep.keras._layers import is_graph, is_leaf, walk
+from halfstep.step.repeatable import Undo
 
 _UNQUANTIZED_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 
@@ -50,21 +51,31 @@ def _widen_inputs(graph: keras.Layer) -> None:
             _compat.set_input_dtype(layer, "float32")
 
 
-@contextlib.contextmanager
-def precision_kept(model: keras.Layer) -> Iterator[None]:
-    """Undo, on leaving, whatever the functions here did to the model."""
+def bookmark(model: keras.Layer) -> Undo:
+    """Return a function that undoes whatever the functions here do to the model from now on."""
     layers = _compat.all_layers(model)
     saved = [(layer, _precision_of(layer), _constants(layer)) for layer in layers]
     input_dtypes = [(x, x.dtype) for x in layers if isinstance(x, keras.layers.InputLayer)]
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for layer, precision, constants in saved:
             _set_policy(layer, precision.policy)
             layer.autocast = precision.autocast
             vars(layer).update(constants)
         for layer, dtype in input_dtypes:
             _compat.set_input_dtype(layer, dtype)
+
+    return undo
+
+
+@contextlib.contextmanager
+def precision_kept(model: keras.Layer) -> Iterator[None]:
+    """Undo, on leaving, whatever the functions here did to the model."""
+    undo = bookmark(model)
+    try:
+        yield
+    finally:
+        undo()
 
 
 def _set_policy(layer: keras.Layer, name: str) -> None:

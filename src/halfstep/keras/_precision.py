@@ -1,7 +1,6 @@
 """Applies a plan to a Keras model, so that it also survives saving."""
 
 import collections
-import contextlib
 from collections.abc import Collection
 
 import keras
@@ -9,6 +8,7 @@ import keras
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import ROOT
 from halfstep.keras import _compat, _layers, _policies
+from halfstep.keras._policies import LayerPrecision
 from halfstep.keras._repaired import Repaired, remember_precision
 from halfstep.step.repeatable import Undo
 
@@ -24,26 +24,39 @@ def apply(model: keras.Model, plan: Plan) -> Undo:
     _policies.use_float16(model, float32)
     if was_float32:
         _policies.scale_loss_as_compile_would(model)
-    covered: set[str | None] = set()
-    for path, parent, layer in _layers.walk(model):
-        if parent in covered:
-            covered.add(path)
-        elif _policies.get_precision(layer) != before[path] and not _is_described(
-            layer, path, float32
-        ):
-            remember_precision(layer)
-            covered.add(path)
+    _remember_changes(model, before, float32)
     _forget_compiled_functions(model)
     return undo
 
 
+def _remember_changes(
+    model: keras.Model, before: dict[str, list[LayerPrecision]], float32: Collection[str]
+) -> None:
+    """Have each outermost layer that changed, and whose config would not show it, save its dtypes.
+
+    Args:
+        model: The repaired model.
+        before: The precision inside each layer before the repair, by its path.
+        float32: The paths in the plan.
+    """
+    covered: set[str | None] = set()
+    for path, parent, layer in _layers.walk(model):
+        if parent in covered:
+            covered.add(path)
+            continue
+        has_changed = _policies.get_precision(layer) != before[path]
+        if has_changed and not _is_described(layer, path, float32):
+            remember_precision(layer)
+            covered.add(path)
+
+
 def _bookmark(model: keras.Model) -> Undo:
     """Return a function that gives the layers back the dtypes and the classes that they have."""
-    precision = _policies.get_precision(model)
+    undo_dtypes = _policies.bookmark(model)
     classes = [(layer, type(layer)) for _, _, layer in _layers.walk(model)]
 
     def undo() -> None:
-        _policies.set_precision(model, precision)
+        undo_dtypes()
         for layer, original in classes:
             if type(layer) is not original:
                 _compat.set_class(layer, original)
@@ -69,17 +82,28 @@ def carried_plan(model: keras.Model) -> Plan | None:
 
 
 def _located(plan: Plan, model: keras.Model) -> Plan:
-    """A layer can also go by its name alone, if no other has it."""
-    structure, paths = _layers.structure(model), collections.defaultdict(list)
-    for path, _, layer in _layers.walk(model):
-        paths[layer.name].append(path)
+    """The plan, with this model's paths. One that a user wrote has no structure to go by."""
+    structure = _layers.structure(model)
     if plan.structure:
         return plan.located_in(structure)
-    named = (paths[n][0] if len(paths[n]) == 1 else n for n in plan.layers)
-    chosen = {*Plan(tuple(named)).located_in(structure).layers}
-    for path, parent, _ in _layers.walk(model):  # Whoever names a block means all of it.
-        chosen |= {path} if parent in chosen else set()
+    named = Plan(_as_paths(plan.layers, model))
+    chosen = set(named.located_in(structure).layers)
+    for path, parent, _ in _layers.walk(model):
+        if parent in chosen:  # Whoever names a block means all of it.
+            chosen.add(path)
     return Plan(tuple(chosen), structure)
+
+
+def _as_paths(names: Collection[str], model: keras.Model) -> tuple[str, ...]:
+    """A layer can also go by its name alone, if no other has it."""
+    paths_by_name = collections.defaultdict(list)
+    for path, _, layer in _layers.walk(model):
+        paths_by_name[layer.name].append(path)
+    paths = []
+    for name in names:
+        matches = paths_by_name[name]
+        paths.append(matches[0] if len(matches) == 1 else name)
+    return tuple(paths)
 
 
 def _is_described(layer: keras.Layer, path: str, float32: Collection[str]) -> bool:
@@ -88,6 +112,9 @@ def _is_described(layer: keras.Layer, path: str, float32: Collection[str]) -> bo
         return not (path == ROOT and ROOT in float32)
     if not _layers.is_leaf(layer):
         return False
-    with contextlib.suppress(NotImplementedError):  # Such a layer cannot be saved at all.
-        return not _layers.is_custom(layer) or "dtype" in layer.get_config()
-    return True
+    if not _layers.is_custom(layer):
+        return True
+    try:
+        return "dtype" in layer.get_config()
+    except NotImplementedError:  # Such a layer cannot be saved at all.
+        return True

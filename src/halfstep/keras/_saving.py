@@ -10,7 +10,7 @@ from halfstep.core import formats
 from halfstep.core.state import FLOAT_FIELDS, State, Tensor
 from halfstep.diagnosis.plan import Plan
 from halfstep.keras import _precision
-from halfstep.keras._scaler import Scaler
+from halfstep.keras._scaler import KerasScaler
 from halfstep.keras._state import seeds_of
 from halfstep.step import records
 
@@ -25,7 +25,7 @@ class SavedState(keras.Layer):
     So they keep the stock layout, and the rest goes in this child, which the stock class ignores.
     """
 
-    def __init__(self, scaler: Scaler) -> None:
+    def __init__(self, scaler: KerasScaler) -> None:
         super().__init__(name="halfstep_state", dtype="float32")
         self._scaler = scaler
 
@@ -41,22 +41,27 @@ class SavedState(keras.Layer):
         _precision.apply(self._scaler.model, plan)
 
     def save_own_variables(self, store: Store) -> None:
+        """Save the scaler's whole state, the model's seeds and the record of any repairs."""
+        content = self._scaler.host_state()._asdict()
         # Keras leaves dropout's seeds out of its files, and no resume is exact without them.
-        content = self._scaler.host_state()._asdict() | {
-            "seeds": [s.numpy() for s in self._seeds()]
-        }
+        content["seeds"] = [seed.numpy() for seed in self._seeds()]
         for name, value in formats.KERAS_SCALER.write(content).items():
-            store[name] = np.array(value, np.float32 if name in FLOAT_FIELDS else np.int64)
-        if self._scaler.supervisor.healer.has_history:
-            store["healing"] = records.to_bytes(self._scaler.supervisor.healer.state_dict())
+            dtype = np.float32 if name in FLOAT_FIELDS else np.int64
+            store[name] = np.array(value, dtype)
+        healer = self._scaler.supervisor.healer
+        if healer.has_history:
+            store["healing"] = records.to_bytes(healer.state_dict())
 
     def load_own_variables(self, store: Store) -> None:
-        if "version" not in (names := list(store.keys())):
+        """Load all that, and repair the model as the record says."""
+        names = list(store.keys())
+        if "version" not in names:  # The stock wrapper or a bare optimizer wrote the file.
             return
         content = formats.KERAS_SCALER.read({name: np.array(store[name]) for name in names})
         self._scaler.adopt(State(*(content[name].item() for name in State._fields)))
         record = records.from_bytes(content["healing"]) if "healing" in content else None
         self._scaler.supervisor.healer.load_state_dict(record, self._repair)
-        if len(seeds := self._seeds()) == len(content["seeds"]):
+        seeds = self._seeds()
+        if len(seeds) == len(content["seeds"]):
             for seed, value in zip(seeds, content["seeds"], strict=True):
                 seed.assign(value.astype(seed.dtype))

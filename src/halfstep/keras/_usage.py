@@ -27,6 +27,7 @@ class StepCall:
     values: list[Tensor] | None = None  # Its scaler's state, which a JAX step does not thread.
 
     def before_apply(self) -> None:
+        """Note that gradients have arrived. Raise if the compiled optimizer may not take them."""
         if self.name:
             self.applied = True
             return
@@ -37,7 +38,9 @@ class StepCall:
         self.applied = True
 
 
-class Usage:
+class UsageTracker:
+    """What one optimizer has seen of the loop that uses it."""
+
     def __init__(self) -> None:
         self.ever_scaled = False
         self.stale_scale: Tensor = None  # What JAX scaled a loss by, if not by a threaded state.
@@ -50,6 +53,7 @@ class Usage:
 
     @contextlib.contextmanager
     def during(self, call: StepCall) -> Iterator[StepCall]:
+        """A block in which the optimizer reports to `call`."""
         self._thread.call = call
         try:
             yield call
@@ -57,7 +61,16 @@ class Usage:
             self._thread.call = None
 
 
+def check_finished_step(logs: object, applied: bool) -> None:
+    """Refuse a `train_step` that gave no optimizer its gradients, or that returned no logs."""
+    if not applied:
+        raise refusal("never applies gradients")
+    if not isinstance(logs, dict):
+        raise refusal("returns no dict")
+
+
 def refusal(fault: str) -> ValueError:
+    """The error for a `train_step` that cannot be guarded."""
     return ValueError(
         f"This model's train_step {fault}. After halfstep.keras.prepare, a train_step must take "
         "the gradients of `optimizer.scale_loss(loss)`, apply them with the same optimizer (once, "

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import keras
+import numpy as np
 from keras import Variable, ops
 
 from halfstep.core import machine
@@ -17,10 +18,11 @@ from halfstep.step.engine import Attempt, Batch, Logs, repeat_eagerly
 Pairs: TypeAlias = list[tuple[Tensor, Variable]]
 """Gradients with their variables."""
 
-Run: TypeAlias = Callable[[], Logs]
+BoundStep: TypeAlias = Callable[[], Logs]
 """The model's `train_step` on the current batch. It reads and assigns variables."""
 
-Guard: TypeAlias = Callable[[Run], Logs]
+StepGuard: TypeAlias = Callable[[BoundStep], Logs]
+"""Runs the step as often as it takes, and returns the logs of the last run."""
 
 Listener: TypeAlias = Callable[[Tensor], None]
 
@@ -219,9 +221,10 @@ class FitAdapter:
     is_stateless = False
     """Whether `train_step` takes and returns the variables' values, as it does on JAX."""
 
-    def __init__(self, model: keras.Model, state: ModelState) -> None:
+    def __init__(self, model: keras.Model, state: ModelState, repeats_passes: bool = False) -> None:
         self.model = model
         self.state = state
+        self._repeats_passes = repeats_passes
         self.extra: list[Variable] = []  # Of other optimizers, which Keras does not thread on JAX.
 
     def loop(self, attempt: Attempt) -> Logs:
@@ -237,13 +240,26 @@ class FitAdapter:
         finally:
             self.state.restore(variables, saved)
 
-    def wrap_train_step(self, train_step: Callable[..., Logs], guard: Guard) -> Function:
+    def wrap_train_step(self, train_step: Callable[..., Logs], guard: StepGuard) -> Function:
         """A `train_step` that lets `guard` run the original."""
 
         def guarded(data: Batch) -> Logs:
-            return guard(lambda: train_step(data))
+            return guard(lambda: train_step(self.copy_of(data)))
 
         return guarded
+
+    def copy_of(self, batch: Batch) -> Batch:
+        """The batch for one pass, which may pop from it, assign to it or change it in place.
+
+        The containers are always new. The arrays are copied only if a later pass may need them.
+        """
+        if self._repeats_passes:
+            return keras.tree.map_structure(self.copy_if_mutable, batch)
+        return keras.tree.map_structure(lambda array: array, batch)
+
+    def copy_if_mutable(self, array: Tensor) -> Tensor:
+        """A copy of one array of a batch, if a line like `x /= 255` would change it."""
+        return array.copy() if isinstance(array, np.ndarray) else array
 
     def begin_call(self, *arguments: Any) -> "TrainCall":
         """One call of `train_function`, which was given those arguments."""

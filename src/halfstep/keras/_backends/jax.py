@@ -15,7 +15,7 @@ from halfstep._patching import Patch
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base, jax_state
-from halfstep.keras._backends.base import Function, Guard, Pairs
+from halfstep.keras._backends.base import Function, Pairs, StepGuard
 from halfstep.step.engine import Attempt, Logs
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ class FitAdapter(base.FitAdapter):
         self.state.restore(variables, values)
         return logs
 
-    def wrap_train_step(self, train_step: Callable[..., PyTree], guard: Guard) -> Function:
+    def wrap_train_step(self, train_step: Callable[..., PyTree], guard: StepGuard) -> Function:
         if keras.config.is_nnx_enabled():
             raise ValueError(
                 "With KERAS_NNX_ENABLED, `fit` bypasses the train_step that halfstep guards. Turn "
@@ -163,7 +163,7 @@ class FitAdapter(base.FitAdapter):
             groups = self.groups()
 
             def run() -> Logs:
-                logs, new_state = train_step(tuple(map(_values, groups)), data)
+                logs, new_state = train_step(tuple(map(_values, groups)), self.copy_of(data))
                 self.state.restore(_flat(groups), _flat(new_state))
                 return logs
 

@@ -13,7 +13,7 @@ from halfstep.core.sam import LIFT
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import F, Function, Guard, Listener, Pairs
+from halfstep.keras._backends.base import F, Function, Listener, Pairs, StepGuard
 from halfstep.step.engine import Attempt, Batch, Logs
 
 T = TypeVar("T")
@@ -279,7 +279,7 @@ class FitAdapter(base.FitAdapter):
         with tf.control_dependencies(self.state.copy(variables)):
             backup.in_use.assign(False)
 
-    def wrap_train_step(self, train_step: Callable[..., Logs], guard: Guard) -> Function:
+    def wrap_train_step(self, train_step: Callable[..., Logs], guard: StepGuard) -> Function:
         model = self.model
         guarded = super().wrap_train_step(train_step, guard)
 

@@ -13,7 +13,7 @@ from halfstep._arrays import torch as arrays
 from halfstep.core.state import HOST, Scalar
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import F, Function, Guard, Listener, Pairs
+from halfstep.keras._backends.base import F, Function, Listener, Pairs, StepGuard
 from halfstep.step.engine import Batch, Logs
 
 
@@ -178,10 +178,13 @@ class Autodiff(base.Autodiff):
 
 
 class FitAdapter(base.FitAdapter):
-    def wrap_train_step(self, train_step: Callable[..., Logs], guard: Guard) -> Function:
+    def wrap_train_step(self, train_step: Callable[..., Logs], guard: StepGuard) -> Function:
         # Dynamo is kept out of the guard, so the step inside it has to be compiled here.
         step = torch.compile(train_step) if _compat.uses_torch_compile(self.model) else train_step
         return Control().opaque(super().wrap_train_step(step, guard))
+
+    def copy_if_mutable(self, array: Tensor) -> Tensor:
+        return array.clone() if isinstance(array, Tensor) else super().copy_if_mutable(array)
 
     def begin_call(self, *arguments: object) -> base.TrainCall:
         return _TrainCall(self, *arguments)
