@@ -53,7 +53,9 @@ def _run(action, moment):
 
 def interrupting(action, times=24):
     """Yield after each of `times` runs of `action`, which are interrupted ever later."""
-    calls = min(_run(action, -1) for _ in range(2))
+    calls = _run(action, -1)
+    yield  # What the caller does between runs, such as reading a status, can shorten the next.
+    calls = min(calls, _run(action, -1))
     yield
     moments, raised = np.unique(np.linspace(1, calls * 0.95, times).astype(int)), 0
     for moment in moments:
