@@ -104,7 +104,7 @@ def test_full_precision_returns_after_a_storm(start, rule):
 
 
 def run_until_stalled(run, data):
-    with pytest.raises(StallError) as error:  # noqa: PT012
+    with messages.recorded(), pytest.raises(StallError) as error:  # noqa: PT012
         for _ in range(60):
             run.step(data)
             if not run.raises:
