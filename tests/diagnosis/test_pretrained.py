@@ -68,7 +68,7 @@ def test_resnet_50_raises_no_false_alarm():
     assert report.findings == ()
 
 
-@pytest.mark.filterwarnings("ignore:Step 1")
+@pytest.mark.filterwarnings("ignore:Step 1. halfstep repaired")
 def test_lora_on_flan_t5_heals_from_its_first_step_and_follows_float32():
     full, stock, ours = (lora_flan_t5.losses(way, steps=3) for way in lora_flan_t5.WAYS)
     assert torch.tensor(stock).isnan().all()

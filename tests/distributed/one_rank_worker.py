@@ -3,10 +3,12 @@
 import datetime
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from support.messages import FAILED_DIAGNOSIS
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
@@ -59,7 +61,11 @@ reference = make_model()
 reference_optimizer = torch.optim.SGD(reference.parameters(), 0.1)
 applied = []
 for batch in batches:
-    trainer.step(batch[rank])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer.step(batch[rank])
+    for warning in caught:
+        text = str(warning.message)
+        assert "OutOfMemoryError" in text or not FAILED_DIAGNOSIS.search(text), text
     applied.append(not trainer.status().last_step_skipped)
     if applied[-1]:
         reference_optimizer.zero_grad()

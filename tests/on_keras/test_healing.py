@@ -10,7 +10,10 @@ from support.versions import at_least
 
 from halfstep.keras import prepare
 
-pytestmark = [pytest.mark.keras, pytest.mark.filterwarnings("ignore:Step ")]
+pytestmark = [
+    pytest.mark.keras,
+    pytest.mark.filterwarnings("ignore:Step [0-9]+. halfstep repaired"),
+]
 
 X = np.random.default_rng(0).normal(size=(48, 4)).astype("float32")
 Y, X[16:24] = X[:, :1].copy(), X[16:24] * 1e3

@@ -133,7 +133,7 @@ def test_wrong_use_is_refused():
         Trainer(lambda m, b: m(torch.tensor(b[0])), model, optimizer).step(batch())
 
 
-@pytest.mark.filterwarnings("ignore:Step 1")
+@pytest.mark.filterwarnings("ignore:Step 1. halfstep repaired")
 def test_healing_goes_on_in_pieces_where_float32_does_not_fit_in_memory():
     class Cramped(nn.Linear):
         def forward(self, x):
@@ -152,7 +152,7 @@ def test_healing_goes_on_in_pieces_where_float32_does_not_fit_in_memory():
 
 
 @needs("torch", "2.9", "a compiled backward pass is always autocast before it")
-@pytest.mark.filterwarnings("ignore:Step 2")
+@pytest.mark.filterwarnings("ignore:Step 2. halfstep repaired")
 def test_a_compiled_model_heals_and_bad_data_costs_one_more_pass():
     calls, model = [], make_model()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
