@@ -238,12 +238,18 @@ def test_layers_that_leave_no_window():
 
 def test_an_epsilon_that_vanishes_unless_the_layer_widens():
     def unit(x):
-        return x / ((x * x).sum(-1, keepdim=True) + 1e-12).sqrt()
+        return x / ((x * x).mean(-1, keepdim=True) + 1e-12).sqrt()
 
-    model = nn.Sequential(linear(), Apply(unit, 1e-12), linear(), nn.LayerNorm(8, 1e-12))
+    class Widens(Apply):
+        def forward(self, x):
+            return super().forward(x.float()).to(x.dtype)
+
+    harmless = [Widens(unit, 1e-12), nn.LayerNorm(8, 1e-12)]
+    model = nn.Sequential(linear(), Apply(unit, 1e-12), linear(), *harmless)
     report = diagnose(model, data(), loss_fn)
     assert (kinds(report), report.float32_layers) == (["epsilon"], ["1"])
-    assert "from 3 on" in report.notes[0]
+    in_float16 = 2 if DEVICE == "cpu" else 1  # An accelerator's autocast widens LayerNorm.
+    assert report.notes[0].startswith(f"{in_float16} layer(s), from 3 on, have an epsilon")
 
 
 def test_close_to_the_limit():
