@@ -27,37 +27,12 @@ SCALE = 256.0
 WAYS = {"stock": None, "halfstep": {}, "heal=True": {"heal": True}}
 
 Options = dict[str, Any] | None
-Holdings = Callable[[nn.Module], None]
-
-
-def hold_nothing(module: nn.Module) -> None:
-    pass
-
-
-def hold_lists(module: nn.Module) -> None:
-    module.examples = list(range(250_000))
-    module.history = [{"loss": float(index)} for index in range(10_000)]
-
-
-def hold_dicts(module: nn.Module) -> None:
-    module.vocabulary = {str(index): index for index in range(250_000)}
-    module.tables = {str(index): {"count": index} for index in range(10_000)}
-
-
-def hold_buffers(module: nn.Module) -> None:
-    for index in range(32):
-        module.register_buffer(f"table_{index}", torch.ones(2**20))  # 4 MB each.
-
-
-HOLDINGS = {
-    "nothing": hold_nothing,
-    "large lists": hold_lists,
-    "large dicts": hold_dicts,
-    "large buffers": hold_buffers,
-}
+Case = Callable[[], "Model"]
 
 
 class Model(nn.Module):
+    """Nine small layers. Stock's step is then little more than the loop's own Python."""
+
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
@@ -68,10 +43,53 @@ class Model(nn.Module):
         return {"loss": self.layers(x).float().square().mean()}
 
 
-class Module(lightning.LightningModule):
+class LanguageModel(Model):
+    """GPT-2 with two blocks of width 8."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.model = Model()
+        config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=2, n_head=2)
+        self.layers = transformers.GPT2LMHeadModel(config)
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        tokens = x.argsort()
+        return {"loss": self.layers(tokens, labels=tokens).loss}
+
+
+def with_lists() -> Model:
+    model = Model()
+    model.examples = list(range(250_000))
+    model.history = [{"loss": float(index)} for index in range(10_000)]
+    return model
+
+
+def with_dicts() -> Model:
+    model = Model()
+    model.vocabulary = {str(index): index for index in range(250_000)}
+    model.tables = {str(index): {"count": index} for index in range(10_000)}
+    return model
+
+
+def with_buffers() -> Model:
+    model = Model()
+    for index in range(32):
+        model.register_buffer(f"table_{index}", torch.ones(2**20))  # 4 MB each.
+    return model
+
+
+CASES = {
+    "Tiny GPT-2": LanguageModel,
+    "Perceptron": Model,
+    "with large lists": with_lists,
+    "with large dicts": with_dicts,
+    "with large buffers": with_buffers,
+}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
         return self.model(**batch)["loss"]
@@ -104,10 +122,9 @@ def usual_step(times: list[float]) -> float:
     return statistics.median(b - a for a, b in itertools.pairwise(times[WARM_UP_STEPS:]))
 
 
-def in_lightning(options: Options, hold: Holdings) -> float:
+def in_lightning(options: Options, make_model: Case) -> float:
     """The seconds of a step, in one run."""
-    module = Module()
-    hold(module)
+    module = Module(make_model())
     if options is None:
         plugin = MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, SCALE))
     else:
@@ -117,11 +134,10 @@ def in_lightning(options: Options, hold: Holdings) -> float:
     return usual_step(clock.times)
 
 
-def in_transformers(options: Options, hold: Holdings) -> float:
+def in_transformers(options: Options, make_model: Case) -> float:
     """The seconds of a step, in one run."""
     AcceleratorState._reset_state(reset_partial_state=True)
-    model = Model().to(DEVICE)
-    hold(model)
+    model = make_model().to(DEVICE)
     clock = TransformersClock()
     with tempfile.TemporaryDirectory() as folder:
         trainer = on_transformers.make_trainer(
@@ -147,17 +163,17 @@ def in_transformers(options: Options, hold: Holdings) -> float:
 
 def loops(rounds: int) -> None:
     """A ratio is the median, over rounds, of a way's time over stock's in that round."""
-    print("| Loop | The module holds | Stock, ms | halfstep | heal=True |")
+    print("| Loop | Model | Stock, ms | halfstep | heal=True |")
     print("|---|---|---|---|---|")
     for name, run in {"Transformers": in_transformers, "Lightning": in_lightning}.items():
-        for held, hold in HOLDINGS.items():
+        for case, make_model in CASES.items():
             seconds: dict[str, list[float]] = {way: [] for way in WAYS}
             for index in range(rounds):
                 for way in reversed(WAYS) if index % 2 else WAYS:
                     wait()
-                    seconds[way].append(run(WAYS[way], hold))
+                    seconds[way].append(run(WAYS[way], make_model))
             stock = seconds.pop("stock")
-            cells = [name, held, f"{1e3 * statistics.median(stock):.2f}"]
+            cells = [name, case, f"{1e3 * statistics.median(stock):.2f}"]
             for own in seconds.values():
                 ratios = [a / b for a, b in zip(own, stock, strict=True)]
                 cells.append(f"{statistics.median(ratios):.2f}")

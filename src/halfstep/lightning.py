@@ -89,7 +89,8 @@ class Precision(plugins.Precision):
             self._override(module, "on_train_batch_end", self._automatic.on_train_batch_end)
         else:
             self._manual = ManualSteps(self._guard.scaler, module, optimizers)
-            self._override(module, "training_step", self._manual_step)
+            manual_step = functools.partial(self._manual_step, internals.ScalerLogs(module))
+            self._override(module, "training_step", manual_step)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
@@ -164,7 +165,7 @@ class Precision(plugins.Precision):
             optimizer.step(**kwargs)
         return result
 
-    def _manual_step(self, step: _Method, *args: object) -> object:
+    def _manual_step(self, logs: internals.ScalerLogs, step: _Method, *args: object) -> object:
         assert self._manual is not None
         assert self._module is not None
         trainer = self._module.trainer
@@ -173,7 +174,7 @@ class Precision(plugins.Precision):
             schedulers = []
         with self._manual.batch(schedulers):
             result = step(*args)
-        internals.log_each_step(self._module, self._guard.logs())
+        logs.update(self._guard.logs())
         return result
 
     def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

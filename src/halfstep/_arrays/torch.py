@@ -293,7 +293,7 @@ def lazy_clone(tensor: Tensor) -> Tensor | None:
 def cheapest_copy(tensor: Tensor) -> Tensor:
     """A lazy clone of a large tensor that is not being trained, and otherwise a real one."""
     lazy = None if tensor.requires_grad or tensor.numel() <= _SMALL else lazy_clone(tensor)
-    return clone([tensor])[0] if lazy is None else lazy
+    return local(tensor.detach()).clone() if lazy is None else lazy
 
 
 def is_untouched(tensor: Tensor, copy: Tensor) -> bool:

@@ -69,12 +69,14 @@ def accepts(scale: Scalar, observation: Observation) -> Scalar:
 
 def advance(xp: Namespace, rule: Rule, state: State, observation: Observation) -> State:
     """The state after one step, applied or skipped as `accepts` says."""
-    clean = _after_clean(xp, rule, state, observation.norm)
-    skipped = _after_overflow(xp, rule, state)
-    if observation.loss_finite is not True:
-        skipped = select(xp, observation.loss_finite, skipped, after_bad_loss(xp, rule, state))
-    state = select(xp, accepts(state.scale, observation), clean, skipped)
-    return state._replace(scale=_clamp(xp, rule, state.scale))
+    accepted = accepts(state.scale, observation)
+    after = _after_clean(xp, rule, state, observation.norm)
+    if accepted is not True:  # The host knows, and is spared the rest.
+        skipped = _after_overflow(xp, rule, state)
+        if observation.loss_finite is not True:
+            skipped = select(xp, observation.loss_finite, skipped, after_bad_loss(xp, rule, state))
+        after = select(xp, accepted, after, skipped)
+    return after._replace(scale=_clamp(xp, rule, after.scale))
 
 
 def _after_clean(xp: Namespace, rule: Rule, s: State, norm: Scalar) -> State:

@@ -91,8 +91,23 @@ def logs_held(
         yield
 
 
-def log_each_step(module: LightningModule, logs: dict[str, float]) -> None:
-    """Log the scaler's numbers, as if `training_step` had."""
-    with running_hook(module, "training_step"):
-        for name, value in logs.items():
-            module.log(name, float(value), on_step=True, on_epoch=False, batch_size=1)
+class ScalerLogs:
+    """Logs the scaler's numbers, as if `training_step` had.
+
+    One call of `log` costs as much as a small model's forward pass. Callbacks go on seeing the
+    last value, so a number is logged only when it changes, or when the loggers are about to write.
+    """
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+        self._logged: dict[str, float] = {}
+
+    def update(self, logs: dict[str, float]) -> None:
+        """Give the numbers of the present step."""
+        module = self._module
+        loggers_write = module.trainer._logger_connector.should_update_logs
+        with running_hook(module, "training_step"):
+            for name, value in logs.items():
+                if loggers_write or self._logged.get(name) != value:
+                    module.log(name, float(value), on_step=True, on_epoch=False, batch_size=1)
+        self._logged = logs

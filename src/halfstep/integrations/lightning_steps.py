@@ -53,6 +53,7 @@ class AutomaticSteps:
         self._micro_batches: list[_MicroBatch] = []  # Of the present update.
         self._holding_logs = contextlib.ExitStack()
         self._is_deciding = False
+        self._scaler_logs = internals.ScalerLogs(module)
         self._callbacks = internals.callbacks_with(self._trainer, _BACKWARD_HOOKS)
         own_hooks = (_ZERO_GRAD_HOOK, "optimizer_zero_grad")
         self._has_zero_grad_hooks = internals.overrides(module, LightningModule, own_hooks) or bool(
@@ -157,7 +158,7 @@ class AutomaticSteps:
                 self._log(batch)
             else:
                 self._log_if_finite(batch)
-        internals.log_each_step(self._module, self._guard.logs())
+        self._scaler_logs.update(self._guard.logs())
         return applies
 
     def _log_if_finite(self, batch: _MicroBatch) -> None:

@@ -169,9 +169,9 @@ class Healer:
 
     def _tell_of_error(self, task: str, error: str, advice: Advice) -> None:
         self._tell_once(
-            task,
+            error.partition(":")[0],  # Its type. The rest may differ from batch to batch.
             f"float16 failed, and halfstep could not {task}, because of this error:\n{error}\n"
-            "A batch for which no repair is found is applied in float32, which takes several "
+            "Where no repair is found, the step is tried in float32, which takes several "
             f"steps' time. Run {advice.diagnose} to see the traceback.",
         )
 
