@@ -265,16 +265,17 @@ class ChangesItsBatch(Model):
 def test_a_step_that_changes_its_batch_gets_the_same_batch_again(
     gain, options, counter, run_eagerly
 ):
-    def update_of(model):
+    def update_of(model, run_eagerly):
         model.run_eagerly = run_eagerly
         model.jit_compile = model.jit_compile and not run_eagerly
         start = flat(model.last.weights)
         model.train_on_batch({"inputs": [X[:8].copy()], "targets": X[:8, :1].copy()})
         return flat(model.last.weights) - start
 
-    expected = update_of(made(ChangesItsBatch, "float32", gain=gain))
+    # Without halfstep, TensorFlow refuses to compile a step that changes its batch.
+    expected = update_of(made(ChangesItsBatch, "float32", gain=gain), run_eagerly=True)
     model = prepare(made(ChangesItsBatch, gain=gain), **options)
-    np.testing.assert_allclose(update_of(model), expected, rtol=5e-3)
+    np.testing.assert_allclose(update_of(model, run_eagerly), expected, rtol=5e-3)
     status = model.optimizer.status()
     assert (status.applied_steps, status.skipped_steps) == (1, 0)
     assert getattr(status, counter) > 0
