@@ -76,6 +76,7 @@ class Precision(plugins.Precision):
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> Any:
+        """Lightning calls this before each run. For `fit`, put the hooks on the module."""
         self.teardown()
         module = next(m for m in model.modules() if isinstance(m, LightningModule))
         self._module = module

@@ -51,6 +51,13 @@ def test_a_child_that_is_held_twice_is_listed_twice():
     assert _compat.children(model) == {"0": layer, "1": layer} == vars(model)[_compat.CHILDREN]
 
 
+def test_all_modules_are_listed_once():
+    layer = nn.Linear(1, 1)
+    model = nn.Sequential(nn.Sequential(layer), layer)
+    model.register_module("empty", None)
+    assert sorted(_compat.all_modules(model), key=id) == sorted(model.modules(), key=id)
+
+
 def test_compiling_puts_a_known_name_in_each_path():
     compiled = torch.compile(nn.Linear(1, 1, bias=False), backend="eager")
     assert list(compiled.state_dict()) == [f"{_compat.COMPILED_MODULE}.weight"]

@@ -30,6 +30,8 @@ def _check_stall_after(rule: "Rule | _Bounded") -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Bounded:
+    """The settings that both moving rules have."""
+
     initial_scale: float = 2.0**15
     min_scale: float = 2.0**-24
     max_scale: float = 2.0**48

@@ -109,6 +109,8 @@ class TrainerHooks(ScalerView):
     def _training_step(
         self, step: _Method, model: nn.Module, inputs: Any, *args: object, **kwargs: object
     ) -> Tensor:
+        """Run one micro-batch. After the last of an update, retry or heal the update if need be."""
+
         def run() -> Tensor:
             self._is_in_pass = True
             try:

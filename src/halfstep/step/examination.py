@@ -52,6 +52,7 @@ def check_in_float32(call: RepeatableCall, pieces: int) -> Float32Check:
 
 
 def _why_float32_fails(call: RepeatableCall, pieces: int) -> str | None:
+    """What is wrong with the inputs, the weights or the loss, if this rank has that to tell."""
     probe = call.probe()
     batches = call.micro_batches(pieces)
     failures = call.together(functools.partial(_run_in_float32, probe, batches))

@@ -146,6 +146,7 @@ class Healer:
     def _attempt_in_float32(
         self, step: RepeatableStep, before: State, pieces: int, advice: Advice
     ) -> StepResult | None:
+        """The last resort. It needs no loss scale, and teaches the rule nothing."""
         result, _ = _attempt_within_memory(step, before._replace(scale=1.0), pieces, float32=True)
         if result is None:
             self._tell_of_skip(_NO_MEMORY)

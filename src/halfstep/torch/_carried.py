@@ -44,7 +44,7 @@ class ModelSnapshot:
         modules: Sequence[nn.Module] | None = None,
     ) -> None:
         """`modules` are the model's, for a caller that has listed them already."""
-        modules = list(model.modules()) if modules is None else modules
+        modules = _compat.all_modules(model) if modules is None else modules
         self._tables: list[list[_SavedTable]] = []  # For each module.
         values: list[Any] = []
         frozen = []

@@ -108,6 +108,18 @@ def children(module: nn.Module) -> dict[str, Any]:
     return dict(module._modules.items())
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """What `modules()` gives, in another order. It is faster, because it builds no paths."""
+    found = [model]
+    seen = {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def users_class(module: nn.Module) -> type:
     """FSDP2 gives a user's module a subclass of its own, which lists the original second."""
     return type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)

@@ -38,7 +38,7 @@ class Scope:
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
         """All of the model's. A scope lasts for one step, so they are listed once."""
-        return list(self.model.modules())
+        return _compat.all_modules(self.model)
 
     def carried(self) -> ModelSnapshot:
         """The part that a skipped step rolls back."""

@@ -48,6 +48,8 @@ def _names_given_to(optimizer: Optimizer) -> dict[int, str]:
 
 
 class _Steps(NamedTuple):
+    """The count of one optimizer's steps."""
+
     applied: Scalar
     was_last_applied: Scalar
 
