@@ -1,4 +1,4 @@
-"""The last two stages of the search: refining an imprecise plan, and cutting a large one."""
+"""The search: widening a plan that fails, refining an imprecise one, and cutting a large one."""
 
 import pytest
 import torch
@@ -31,13 +31,13 @@ def _seed():
     torch.manual_seed(0)
 
 
-def gradient_error(model):
+def gradient_error(model, scale=64):
     """That of real float16 gradients, measured without the diagnosis."""
     gradients = {}
     for half in (False, True):
         with torch.autocast(DEVICE, torch.float16, enabled=half):
             loss = squared_error(model, X)
-        each = torch.autograd.grad(loss * 64, list(model.parameters()))
+        each = torch.autograd.grad(loss * scale, list(model.parameters()))
         gradients[half] = torch.cat([gradient.flatten() for gradient in each])
     return float((gradients[True] - gradients[False]).norm() / gradients[False].norm())
 
@@ -191,3 +191,38 @@ def test_a_block_that_was_taken_whole_is_opened_and_its_products_go_first():
     assert plan.isdisjoint({"1", "1.right", "1.first", "1.second"})
     assert "1.left" in plan
     assert gradient_error(repair(model, report)) < 0.005
+
+
+class GainInEvaluation(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return x if self.training else x * self.gain
+
+
+def test_large_values_in_evaluation_count_only_if_evaluation_fails():
+    near_the_limit = [linear(), GainInEvaluation(1e4), nn.Tanh()]
+    assert diagnose(nn.Sequential(*near_the_limit), X, squared_error).ok
+
+    failing = nn.Sequential(*near_the_limit, GainInEvaluation(1e6), nn.Tanh())
+    assert found(diagnose(failing, X, squared_error)) == [("near_limit", "1"), ("overflow", "3")]
+
+
+def test_an_error_that_an_earlier_one_hid_is_found_too():
+    def masked():
+        return Apply(lambda x: x.masked_fill(x > 100, -1e9))
+
+    model = nn.Sequential(linear(), masked(), linear(), nn.Sequential(linear(), masked()))
+    assert found(diagnose(model, X, squared_error)) == [("raises", "1"), ("raises", "3.1")]
+
+
+def test_the_scale_is_not_lowered_for_one_layer_if_that_would_starve_another():
+    """Inside the last layer the gradient is 1,000 times as large as at its ends."""
+    needs_a_high_scale = [linear(), Apply(lambda x: x / 1e4 / 1e4 + 3)]
+    model = nn.Sequential(*needs_a_high_scale, Apply(lambda x: x / 1e3 * 1e3))
+    report = diagnose(model, X, squared_error)
+    assert found(report) == [("gradient_overflow", "2")]
+    assert report.float32_layers == ["2"]
+    assert gradient_error(repair(model, report), scale=report.scale_window[1] / 2) < 0.01

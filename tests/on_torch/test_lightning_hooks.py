@@ -1,6 +1,7 @@
 """What a Lightning module does in and around its step, beside float32 and the stock plugin."""
 
 import tracemalloc
+import types
 
 import lightning
 import pytest
@@ -11,7 +12,7 @@ from support import messages
 from support.on_lightning import fit
 from torch import nn
 
-from halfstep import Adaptive, Backoff, Fixed, SkipWarning
+from halfstep import Adaptive, Backoff, Fixed, SkipWarning, StallError
 from halfstep.lightning import Precision
 
 TOO_LARGE = 1e6
@@ -86,6 +87,18 @@ class SetsATensorAtBatchStart(SetsStateAtBatchStart):
         self.shift = torch.tensor(2.0 * (batch_idx % 2))
 
 
+class FillsATensorOfARecordAtBatchStart(Module):
+    def __init__(self):
+        super().__init__()
+        self.schedule = types.SimpleNamespace(shift=torch.zeros(()))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.schedule.shift.fill_(2.0 * (batch_idx % 2))
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch["x"], batch["y"] - self.schedule.shift)
+
+
 class HasItsOwnGenerator(Module):
     def __init__(self):
         super().__init__()
@@ -127,6 +140,7 @@ class ReturnsNoneOnNaN(Module):
         Pops,
         SetsStateAtBatchStart,
         SetsATensorAtBatchStart,
+        FillsATensorOfARecordAtBatchStart,
         HasItsOwnGenerator,
         DrawsBetweenBatches,
         MasksAGradient,
@@ -178,6 +192,55 @@ def test_many_batches_that_are_dropped_by_returning_none_are_told():
         fit(ReturnsNoneOnNaN(), batches([1.0, TOO_LARGE] * 30), plugin)
     assert any(issubclass(w.category, SkipWarning | RuntimeWarning) for w in caught)
     assert (plugin.status().applied_steps, plugin.status().skipped_steps) == (30, 30)
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned")
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_batch_that_is_left_out_on_purpose_leaves_the_statistics_and_draws_of_float32(
+    accumulation,
+):
+    class LeavesOutTheThird(Module):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch["x"], batch["y"] * torch.rand(()))
+            return None if batch_idx == 2 else loss
+
+    def train(plugin):
+        module = LeavesOutTheThird()
+        module.net[1] = nn.BatchNorm1d(8)
+        fit(module, batches(), plugin, accumulate_grad_batches=accumulation)
+        return module.state_dict(), torch.rand(())
+
+    half = train(Precision(rule=Fixed(256), heal=True))
+    torch.testing.assert_close(half, train(None), rtol=1e-2, atol=1e-3)
+
+
+def test_a_stall_is_diagnosed_with_the_draws_of_the_step_that_failed():
+    drawn = []
+
+    class Draws(Module):
+        def training_step(self, batch, batch_idx):
+            drawn.append(torch.rand(()).item())
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(StallError, match="was diagnosed"):
+        fit(Draws(), batches([TOO_LARGE]), Precision(rule=Adaptive(stall_after=1), retries=1))
+    assert len(drawn) > 1
+    assert set(drawn) == {drawn[0]}
+
+
+def test_a_scheduler_of_epochs_steps_after_an_epoch_that_ends_in_a_skip():
+    class Scheduled(Module):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def last_rate(plugin):
+        trainer = fit(Scheduled(), batches([1.0, TOO_LARGE]), plugin, max_epochs=2)
+        return trainer.optimizers[0].param_groups[0]["lr"]
+
+    plugin = Precision(rule=Fixed(64))
+    assert last_rate(plugin) == last_rate(None) == 0.005
+    assert plugin.status().skipped_steps == 2
 
 
 def test_a_skipped_step_calls_the_hooks_that_the_stock_plugin_calls():
@@ -242,7 +305,8 @@ def test_a_weight_that_is_changed_inside_the_step_is_cast_anew():
     assert_alike(half, update(Clamps(), batches()))
 
 
-def test_two_optimizers_on_one_backward_pass_follow_a_scale_that_moves():
+@pytest.mark.parametrize("clips", [False, True])
+def test_two_optimizers_on_one_backward_pass_follow_a_scale_that_moves(clips):
     class TwoOptimizers(Module):
         def __init__(self):
             super().__init__()
@@ -251,6 +315,9 @@ def test_two_optimizers_on_one_backward_pass_follow_a_scale_that_moves():
         def training_step(self, batch, batch_idx):
             self.zero_grad()
             self.manual_backward(super().training_step(batch, batch_idx))
+            if clips:
+                for optimizer in self.optimizers():
+                    self.clip_gradients(optimizer, 1.0, "norm")
             for optimizer in self.optimizers():
                 optimizer.step()
 

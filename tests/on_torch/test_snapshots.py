@@ -75,6 +75,22 @@ def test_a_change_is_taken_back_in_the_same_objects_and_can_be_made_again(change
     assert vars(holder) == changed
 
 
+def test_only_what_a_large_container_gained_between_two_snapshots_is_added_again():
+    holder = Holder()
+    before = AttributeSnapshot([holder])
+    holder.history.append("between")
+    holder.table["between"] = 1
+    after = AttributeSnapshot([holder])
+    holder.history.append("later")
+    holder.table["later"] = 1
+
+    edits = before.edits_until(after)
+    before.restore()
+    for edit in edits:
+        edit()
+    assert holder.history[5000:] == list(holder.table)[5000:] == ["between"]
+
+
 def test_a_large_container_is_never_read():
     class Unreadable(list):
         def __iter__(self):

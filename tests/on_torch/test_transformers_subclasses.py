@@ -84,6 +84,12 @@ class Pops(BatchTrainer):
         return (model(inputs["x"]) - target).square().mean()
 
 
+class PopsWhatItPrepared(Pops):
+    def _prepare_inputs(self, inputs):
+        prepared = super()._prepare_inputs(inputs)
+        return {"x": prepared["x"], "extras": {"target": torch.randn_like(prepared["x"])}}
+
+
 class DrawsBetweenMicroBatches(BatchTrainer):
     class Draws(transformers.TrainerCallback):
         def on_substep_end(self, args, state, control, **kwargs):
@@ -96,7 +102,7 @@ class DrawsBetweenMicroBatches(BatchTrainer):
         return (model(inputs["x"]) - torch.randn(16)).square().mean()
 
 
-@pytest.mark.parametrize("cls", [Assigns, Pops, DrawsBetweenMicroBatches])
+@pytest.mark.parametrize("cls", [Assigns, Pops, PopsWhatItPrepared, DrawsBetweenMicroBatches])
 def test_a_step_that_is_run_again_gives_the_update_of_a_first_attempt(cls, tmp_path):
     def make():
         sizes = [1.0, 1.0, TOO_LARGE, 1.0, 1.0, 1.0]
@@ -111,6 +117,27 @@ def test_a_step_that_is_run_again_gives_the_update_of_a_first_attempt(cls, tmp_p
     status = half.accelerator.scaler.status()
     assert status.retried_steps > 0
     assert status.healed_steps == 1
+
+
+def test_a_trainer_that_is_prepared_again_keeps_its_record_of_repairs(tmp_path):
+    trainer = trainer_of(Pops, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+    with pytest.warns(RuntimeWarning, match="halfstep repaired"):
+        prepare(trainer, rule=Fixed(64), heal=True).train()
+    before = trainer.accelerator.scaler.state_dict()
+    prepare(trainer, rule=Fixed(64), retries=2)
+    assert trainer.accelerator.scaler.status().healed_steps == 1
+    assert trainer.accelerator.scaler.state_dict() == before
+
+
+def test_a_second_run_reports_the_mean_loss_of_its_own_steps(tmp_path):
+    def second_loss(trainer):
+        trainer.train()
+        trainer.train_dataset = [batch | {"x": batch["x"] * 10} for batch in trainer.train_dataset]
+        return trainer.train().training_loss
+
+    half = prepare(trainer_of(Pops, Encoder(), [1.0] * 2, tmp_path), rule=Fixed(64))
+    full = trainer_of(Pops, Encoder(), [1.0] * 2, tmp_path)
+    assert second_loss(half) == pytest.approx(second_loss(full), rel=0.01)
 
 
 def language_trainer(cls, model, folder, **settings):
@@ -145,6 +172,19 @@ def test_a_batch_that_ran_out_of_memory_is_not_run_again(tmp_path):
         failures, actual = train(lambda trainer: prepare(trainer, heal=True))
     assert failures == expected_failures != []
     assert_alike(actual, expected)
+
+
+def test_a_repair_that_was_taken_back_is_not_saved_with_the_model(tmp_path):
+    def saved_config(scale):
+        model = make_llama(broken=True)
+        trainer = language_trainer(transformers.Trainer, model, tmp_path, max_steps=1)
+        with messages.recorded():
+            prepare(trainer, rule=Fixed(scale), heal=True).train()
+        assert trainer.accelerator.scaler.status().healed_steps == 1
+        return model.config.to_dict()
+
+    assert "halfstep_plan" in saved_config(64)
+    assert "halfstep_plan" not in saved_config(2.0**40)  # The repaired model overflows too.
 
 
 def test_training_bfloat16_weights_gives_a_warning_with_the_fix(tmp_path):
