@@ -8,6 +8,10 @@ class NotFloat16Error(NotImplementedError):
     """The model does not compute in float16, so there is nothing in it to diagnose or repair."""
 
 
+class IndivisibleBatchError(ValueError):
+    """A batch cannot be split into micro-batches."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the error says that the host or a device ran out of memory."""
     text = f"{type(error).__name__} {error}".lower()

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -68,6 +69,24 @@ def wrap_method(owner: object, name: str, hook: Callable[..., object]) -> None:
     """Pass a method of this one object to `hook`, as its first argument."""
     method = getattr(owner, name)
     vars(owner)[name] = functools.wraps(method)(functools.partial(hook, method))
+
+
+class _Hooked(functools.partial[object]):
+    """A method that goes through a hook. A copy or a pickle of its owner gets the plain method."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        [method] = self.args
+        if inspect.ismethod(method):  # Its own pickle would look the name up, and find this again.
+            return functools.partial, (method.__func__, method.__self__)
+        return functools.partial, (method,)
+
+
+def method_hooked(
+    owner: object, name: str, hook: Callable[..., object]
+) -> contextlib.AbstractContextManager[None]:
+    """For the block, pass a method of this one object to `hook`, as its first argument."""
+    method = getattr(owner, name)
+    return method_replaced(owner, name, functools.wraps(method)(_Hooked(hook, method)))
 
 
 @contextlib.contextmanager

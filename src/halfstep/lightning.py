@@ -85,6 +85,8 @@ class Precision(plugins.Precision):
         self._refuse_what_cannot_be_guarded(module, optimizers)
         if module.automatic_optimization:
             self._automatic = AutomaticSteps(self._guard, module)
+            loop = internals.loop_of_micro_batches(module.trainer)
+            self._override(loop, "run", self._automatic.run_micro_batch)
             self._override(module, "training_step", self._automatic.training_step)
             self._override(module, "lr_scheduler_step", self._automatic.lr_scheduler_step)
             self._override(module, "on_train_batch_end", self._automatic.on_train_batch_end)
@@ -103,10 +105,8 @@ class Precision(plugins.Precision):
             if automatic is not None:
                 automatic.abandon_step()
 
-    def _override(self, module: LightningModule, name: str, hook: _Method) -> None:
-        method = getattr(module, name)
-        wrapper = functools.wraps(method)(functools.partial(hook, method))
-        self._undo.enter_context(_patching.method_replaced(module, name, wrapper))
+    def _override(self, owner: object, name: str, hook: _Method) -> None:
+        self._undo.enter_context(_patching.method_hooked(owner, name, hook))
 
     def _refuse_what_cannot_be_guarded(
         self, module: LightningModule, optimizers: list[Optimizer]
@@ -138,6 +138,8 @@ class Precision(plugins.Precision):
             yield
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        if self._manual is not None:
+            self._manual.before_backward()
         if self._automatic is None:
             return super().pre_backward(self._guard.scaler.scale_and_check(tensor), module)
         self._automatic.before_backward()
@@ -160,21 +162,25 @@ class Precision(plugins.Precision):
             self._manual.step(optimizer, **kwargs)
             return result
         assert self._automatic is not None
-        applies = self._automatic.decide(optimizer, closure)
+        applies = self._automatic.decide(optimizer)
         internals.run_hooks_and_clip(self, model, optimizer)
         if applies:
             optimizer.step(**kwargs)
         return result
 
-    def _manual_step(self, logs: internals.ScalerLogs, step: _Method, *args: object) -> object:
+    def _manual_step(
+        self, logs: internals.ScalerLogs, step: _Method, *args: object, **kwargs: object
+    ) -> object:
         assert self._manual is not None
         assert self._module is not None
         trainer = self._module.trainer
+        if not trainer.training:  # `validation_step` has called it.
+            return step(*args, **kwargs)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         if trainer.is_last_batch:  # A scheduler that steps here may be counting epochs.
             schedulers = []
         with self._manual.batch(schedulers):
-            result = step(*args)
+            result = step(*args, **kwargs)
         logs.update(self._guard.logs())
         return result
 

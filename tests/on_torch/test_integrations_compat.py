@@ -43,13 +43,6 @@ def answers_in_fit(ask, **settings):
     return module.answers
 
 
-def test_lightning_says_whether_more_micro_batches_follow():
-    def ask(module):
-        return in_lightning.is_accumulating(module.trainer)
-
-    assert answers_in_fit(ask, accumulate_grad_batches=3) == [True, True, False, False]
-
-
 def test_lightning_says_when_weight_averaging_only_runs_forward():
     def ask(module):
         return in_lightning.skips_backward(module.trainer)
@@ -66,20 +59,30 @@ def test_lightning_divides_a_steps_loss_among_its_micro_batches():
     assert answers_in_fit(ask, accumulate_grad_batches=2) == [3.0] * 4
 
 
-def test_callbacks_get_the_output_that_replaced_the_closures():
+def test_callbacks_get_what_the_loop_of_micro_batches_returns():
     outputs = []
 
-    class Replacing(Precision):
-        def optimizer_step(self, optimizer, model, closure, **kwargs):
-            closure()
-            in_lightning.replace_output(closure, torch.tensor(7.0), model.trainer)
+    class Replacing(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            def run(optimizer, batch_idx, arguments):
+                return in_lightning.output_for_hooks(torch.tensor(float(batch_idx)), trainer)
 
-    class Listener(lightning.Callback):
+            in_lightning.loop_of_micro_batches(trainer).run = run
+
         def on_train_batch_end(self, trainer, module, output, *args):
             outputs.append(output["loss"].item())
 
-    on_lightning.fit(Module(), BATCHES, Replacing(), callbacks=[Listener()])
-    assert outputs == [7.0] * 4
+    module = Module()
+    on_lightning.fit(module, BATCHES, callbacks=[Replacing()])
+    assert outputs == [0.0, 1.0, 2.0, 3.0]
+    assert module.answers == []
+
+
+def test_lightning_says_when_its_loggers_will_write():
+    def ask(module):
+        return in_lightning.loggers_will_write(module.trainer)
+
+    assert answers_in_fit(ask, log_every_n_steps=2) == [False, True, False, True]
 
 
 def test_a_plugin_runs_the_hooks_and_then_clips():

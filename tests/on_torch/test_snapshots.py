@@ -128,7 +128,7 @@ def test_a_moment_rewinds_the_generators_that_a_module_holds():
             np.random.rand(),
         ]
 
-    moment = Moment(Scope(model, set(), MutationCache()))
+    moment = Moment(Scope(model, [], MutationCache()))
     first = draws()
     assert not set(draws()) & set(first)
     moment.restore()

@@ -201,6 +201,8 @@ def after_retries(xp: Namespace, rule: Rule, before: State, last: State, used: S
     first_scale = minimum(xp, one_skip.scale, maximum(xp, last.scale, _LOW_FIRST_SCALE))
     lowered = one_skip._replace(scale=xp.where(is_searching, first_scale, one_skip.scale))
 
+    # An outlier leaves the rule as it was, but sets `calm` to 0. So a second one in a row, which
+    # finds it at 0, lowers the scale.
     untaught = select(xp, before.calm > 0, before._replace(calm=before.calm * 0), lowered)
     applied_outlier = untaught._replace(**{name: getattr(last, name) for name in COUNTER_FIELDS})
     skipped_outlier = one_skip._replace(retried=last.retried)

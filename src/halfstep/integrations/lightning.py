@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import _patching
+from halfstep.torch import _batches
 
 
 def loss_in(output: Any, trainer: Trainer) -> Tensor | None:
@@ -23,23 +24,20 @@ def _result(output: Any, trainer: Trainer) -> ClosureResult:
     return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
 
 
-def replace_output(closure: object, output: Any, trainer: Trainer) -> None:
-    """Give callbacks the output of the attempt that counted, in place of the first one's.
+def output_for_hooks(output: Any, trainer: Trainer) -> dict[str, Any]:
+    """What `on_train_batch_end` is given, for what `training_step` returned."""
+    result = _result(output, trainer)
+    return {} if result.loss is None else result.asdict()
 
-    A module's own `optimizer_step` may have hidden the closure in another function.
-    """
-    if isinstance(closure, Closure):
-        closure._result = _result(output, trainer)
+
+def loop_of_micro_batches(trainer: Trainer) -> object:
+    """Its method `run` takes a batch through the step, the backward pass and any update."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization
 
 
 def run_hooks_and_clip(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:
     """What every precision plugin does between the backward pass and the optimizer's step."""
     plugin._after_closure(module, optimizer)
-
-
-def is_accumulating(trainer: Trainer) -> bool:
-    """Whether more micro-batches will follow the present one before the optimizer steps."""
-    return trainer.fit_loop._should_accumulate()
 
 
 def skips_backward(trainer: Trainer) -> bool:
@@ -82,13 +80,24 @@ def logs_held(
         with running_hook(module, hook):
             log(*args, **kwargs)
 
-    def hold(*args: Any, **kwargs: Any) -> None:
+    def hold(_: object, *args: Any, **kwargs: Any) -> None:
+        # The step may yet change a tensor in place, as in `loss += penalty`.
+        args, kwargs = _batches.map_arrays(_copied, (args, kwargs))
         calls.append(functools.partial(log_from, module._current_fx_name, *args, **kwargs))
 
     with contextlib.ExitStack() as undo:
         for owner in (module, *callbacks):
-            undo.enter_context(_patching.method_replaced(owner, "log", hold))
+            undo.enter_context(_patching.method_hooked(owner, "log", hold))
         yield
+
+
+def _copied(array: object) -> object:
+    return array.detach().clone() if isinstance(array, Tensor) else array
+
+
+def loggers_will_write(trainer: Trainer) -> bool:
+    """Whether this is one of the steps whose logs reach the loggers."""
+    return trainer._logger_connector.should_update_logs
 
 
 class ScalerLogs:
@@ -105,7 +114,7 @@ class ScalerLogs:
     def update(self, logs: dict[str, float]) -> None:
         """Give the numbers of the present step."""
         module = self._module
-        loggers_write = module.trainer._logger_connector.should_update_logs
+        loggers_write = loggers_will_write(module.trainer)
         with running_hook(module, "training_step"):
             for name, value in logs.items():
                 if loggers_write or self._logged.get(name) != value:

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,7 +36,8 @@ class _MicroBatch:
     """
 
     args: tuple[object, ...]
-    output: Any = None
+    was_replayed: bool = False
+    output: Any = None  # Of the latest replay.
     loss: Tensor | None = None
     logs: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     is_logged: bool = False
@@ -52,7 +53,8 @@ class AutomaticSteps:
         self._step = module.training_step  # The user's own.
         self._micro_batches: list[_MicroBatch] = []  # Of the present update.
         self._holding_logs = contextlib.ExitStack()
-        self._is_deciding = False
+        # False while a user's hook could call `training_step`, as `validation_step` often does.
+        self._is_loop_calling = False
         self._scaler_logs = internals.ScalerLogs(module)
         self._callbacks = internals.callbacks_with(self._trainer, _BACKWARD_HOOKS)
         own_hooks = (_ZERO_GRAD_HOOK, "optimizer_zero_grad")
@@ -62,23 +64,48 @@ class AutomaticSteps:
 
     # The first attempt
 
-    def training_step(self, step: _Method, *args: object) -> object:
+    def run_micro_batch(
+        self, run: _Method, optimizer: Optimizer, batch_idx: int, *args: object
+    ) -> object:
+        """Stands in for the loop's method. Returns what the hooks at the batch's end are given."""
+        if internals.skips_backward(self._trainer):
+            return run(optimizer, batch_idx, *args)
+        zeroes_gradients = batch_idx % self._trainer.accumulate_grad_batches == 0
+        if zeroes_gradients and self._guard.phase is Phase.BETWEEN_PASSES:
+            self.abandon_step()  # An epoch was cut short in the middle of an update.
+        try:
+            with self._called_by_loop(True):
+                output = run(optimizer, batch_idx, *args)
+            if self._guard.phase is Phase.IN_PASS:
+                self._end_pass(is_last=False)
+        except BaseException:  # The batch size finder goes on after one.
+            self.abandon_step()
+            raise
+        if self._micro_batches and self._micro_batches[-1].was_replayed:
+            return internals.output_for_hooks(self._micro_batches[-1].output, self._trainer)
+        return output
+
+    def training_step(self, step: _Method, *args: object, **kwargs: object) -> object:
         """Stands in for the module's method."""
-        if self._is_deciding or internals.skips_backward(self._trainer):
-            return step(*args)
+        if not self._is_loop_calling:
+            return step(*args, **kwargs)
+        if self._guard.phase is Phase.IN_PASS:  # The module's `optimizer_step` calls it again.
+            self._end_pass(is_last=False)
         if self._guard.phase is not Phase.BETWEEN_PASSES:
             self._micro_batches = []
         batch = _MicroBatch(args)
         model = self._trainer.strategy.model or self._module
         optimizer = self._trainer.optimizers[0]
+        owners = [self._module, *self._callbacks]
         replay = functools.partial(self._replay, batch)
-        self._guard.begin_pass(model, optimizer, self._callbacks, args, replay)
+        self._guard.begin_pass(model, optimizer, owners, args, replay)
         self._micro_batches.append(batch)
         self._holding_logs.enter_context(self._logs_held(batch.logs))
-        output = step(*args)
+        with self._called_by_loop(False):
+            output = step(*args)
         loss = internals.loss_in(output, self._trainer)
         if loss is None:
-            self._end_pass()
+            self._holding_logs.close()
             return output
         batch.loss = loss.detach()
         if self._has_zero_grad_hooks:
@@ -88,19 +115,31 @@ class AutomaticSteps:
 
     def before_backward(self) -> None:
         """The backward pass is about to begin."""
-        if self._guard.phase is Phase.IN_PASS and self._recording.has_open_gap:
+        if self._is_in_first_attempt and self._recording.has_open_gap:
             self._recording.close_gap_inside_pass()
             self._holding_logs.enter_context(self._logs_held(self._micro_batches[-1].logs))
 
     def after_backward(self) -> None:
         """The backward pass and its hooks have run."""
-        if self._guard.phase is Phase.IN_PASS:
-            self._end_pass()
+        if self._is_in_first_attempt:
+            self._holding_logs.close()
 
-    def _end_pass(self) -> None:
+    @contextlib.contextmanager
+    def _called_by_loop(self, is_loop_calling: bool) -> Iterator[None]:
+        before = self._is_loop_calling
+        self._is_loop_calling = is_loop_calling
+        try:
+            yield
+        finally:
+            self._is_loop_calling = before
+
+    @property
+    def _is_in_first_attempt(self) -> bool:
+        return self._guard.phase is Phase.IN_PASS and self._is_loop_calling
+
+    def _end_pass(self, is_last: bool) -> None:
         batch = self._micro_batches[-1]
         self._holding_logs.close()
-        is_last = not internals.is_accumulating(self._trainer)
         self._guard.end_pass(batch.loss, is_last)
         if not is_last and batch.loss is not None:
             self._log_if_finite(batch)
@@ -120,7 +159,11 @@ class AutomaticSteps:
     def _replay(self, batch: _MicroBatch) -> Tensor | None:
         strategy = self._trainer.strategy
         batch.logs = []
-        with torch.enable_grad(), internals.running_hook(self._module, "training_step"):
+        with (
+            self._called_by_loop(False),
+            internals.running_hook(self._module, "training_step"),
+            torch.enable_grad(),
+        ):
             with self._logs_held(batch.logs):
                 batch.output = strategy.training_step(*batch.args)
             loss = internals.loss_in(batch.output, self._trainer)
@@ -129,6 +172,7 @@ class AutomaticSteps:
                 with self._logs_held(batch.logs):
                     strategy.backward(loss, self._trainer.optimizers[0])
         batch.loss = None if loss is None else loss.detach()
+        batch.was_replayed = True
         return batch.loss
 
     def _loss_fn(self, module: LightningModule, args: tuple[object, ...]) -> Tensor:
@@ -139,20 +183,15 @@ class AutomaticSteps:
 
     # The update
 
-    def decide(self, optimizer: Optimizer, closure: object) -> bool:
+    def decide(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer is to step. If so, `.grad` holds the true gradients."""
         if internals.skips_backward(self._trainer):
             return False
-        self._is_deciding = True
-        try:
-            with internals.running_hook(self._module, "training_step"):
-                result = self._guard.decide(Subject(self._module, self._loss_fn), optimizer)
-        finally:
-            self._is_deciding = False
+        if self._guard.phase is Phase.IN_PASS:
+            self._end_pass(is_last=True)
+        with self._called_by_loop(False):
+            result = self._guard.decide(Subject(self._module, self._loss_fn), optimizer)
         applies = result is not None and result.applied
-        last = self._micro_batches[-1]
-        if applies and last.output is not None:
-            internals.replace_output(closure, last.output, self._trainer)
         for batch in self._micro_batches:
             if applies or batch.loss is None:
                 self._log(batch)

@@ -18,7 +18,7 @@ from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.integrations.transformers_loss import loss_of
 from halfstep.torch import _precision
-from halfstep.torch._guard import Guard, Phase
+from halfstep.torch._guard import Guard
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler_view import ScalerView
 
@@ -143,11 +143,7 @@ class TrainerHooks(ScalerView):
         recording = self.guard.recording
         if recording is None or not self._is_in_pass:
             return prepare(batch)
-        inputs = recording.once(functools.partial(prepare, batch))
-        recorded = recording.passes[-1]
-        if self.guard.phase is Phase.IN_PASS and recorded.inputs is recorded.batch:
-            recorded.inputs = inputs
-        return inputs
+        return recording.prepare_once(functools.partial(prepare, batch))
 
     def _decide(self) -> None:
         trainer = self._trainer

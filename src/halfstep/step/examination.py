@@ -17,6 +17,8 @@ from halfstep.diagnosis.runs import Runs
 from halfstep.diagnosis.trace import Batch, Probe, Trace
 from halfstep.step.repeatable import RepeatableCall, in_pieces
 
+_FAILS_TOO = "It fails in float32 too."
+
 
 class Float32Check(NamedTuple):
     """What one pass in float32 showed, over all ranks."""
@@ -69,12 +71,18 @@ def _why_float32_fails(call: RepeatableCall, pieces: int) -> str | None:
         return None  # Another rank tells why.
     if findings:
         words = (findings[0].layer, findings[0].detail)
-        return printable(" ".join(word for word in words if word))
+        failure = printable(" ".join(word for word in words if word))
+        if bad_inputs and call.doubt_of_inputs:
+            return f"{failure} {call.doubt_of_inputs}"
+        return f"{_FAILS_TOO} {failure}"
     if not failures:
         return None
     _, trace = failures[0]
     what = f"loss is {trace.loss}" if trace.result_broken else "gradients are not finite"
-    return f"The batch is finite, and the {what}: the data is bad, or the run has diverged."
+    return (
+        f"{_FAILS_TOO} The batch is finite, and the {what}: the data is bad, or the run has "
+        "diverged."
+    )
 
 
 def _run_in_float32(probe: Probe, batches: list[Batch]) -> list[tuple[Batch, Trace]]:

@@ -54,6 +54,12 @@ class Healer:
         """Whether there is anything for a checkpoint to keep."""
         return bool(self.healed_steps or self.repairer.plan.layers)
 
+    def start_on_another_model(self) -> None:
+        """Forget the repairs, which were made to an earlier model."""
+        self.repairer = Repairer()
+        self._unplanned = 0
+        self._pieces = 1
+
     def take_messages(self) -> list[str]:
         """What the user has yet to be told."""
         messages = self._messages
@@ -100,7 +106,7 @@ class Healer:
         check = examination.check_in_float32(step, self._pieces)
         step.rewind()
         if check.failure:
-            self._tell_of_skip(_FAILS_IN_FLOAT32, check.failure)
+            self._tell_of_skip("the batch was skipped.", check.failure)
             return None
         if check.error:
             self._tell_of_error("check the batch in float32", check.error, advice)

@@ -59,7 +59,7 @@ def run_step(
         return engine.commit(before, result, updater.was_applied()) | updater.logs()
 
     if not retries:
-        result = first or make_pass()
+        result = make_pass() if first is None else first
         update(result)
         logs = commit(result)
         return StepResult(updater.was_applied(), logs)
@@ -75,7 +75,7 @@ def run_step(
             engine.restore(before)
             _lower_scale_if(is_retry, updater)
         scale = updater.state.scale
-        result = first if first and not may_be_retry else make_pass()
+        result = make_pass() if first is None or may_be_retry else first
         update(result)
         state = updater.state
         again = machine.can_retry(state) & (count < retries)

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
-from halfstep._errors import is_out_of_memory
+from halfstep._errors import IndivisibleBatchError, is_out_of_memory
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
@@ -25,6 +25,9 @@ class RepeatableCall(abc.ABC):
     """A model with one batch, on which it can be examined and repaired. It needs no optimizer."""
 
     batch: Batch
+
+    doubt_of_inputs = ""
+    """Why NaN in the micro-batches may be float16's doing, and not the data's."""
 
     @abc.abstractmethod
     def micro_batches(self, pieces: int) -> list[Batch]:
@@ -113,9 +116,14 @@ class RepeatableStep(RepeatableCall):
 
 def in_pieces(run: Callable[[int], T], pieces: int = 1, most: int = MOST_PIECES) -> tuple[T, int]:
     """Halve the pieces until they fit in memory. Return the result, and how many it took."""
+    fewest = pieces
     while True:
         try:
             return run(pieces), pieces
+        except IndivisibleBatchError:
+            if pieces == fewest:
+                raise
+            raise MemoryError("The batch does not fit in memory, and cannot be split.") from None
         except Exception as error:  # Frameworks share no class for running out of memory.
             if pieces >= most or not is_out_of_memory(error):
                 raise

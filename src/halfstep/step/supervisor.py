@@ -73,6 +73,9 @@ def _add_diagnosis(stall: StallError, step: RepeatableStep) -> None:
         found = (
             f"The last batch, `error.batch`, was diagnosed: {examination.in_a_line(stall.report)}"
         )
+        has_bad_input = any(finding.kind == "bad_input" for finding in stall.report.findings)
+        if has_bad_input and step.doubt_of_inputs:
+            found += f" {step.doubt_of_inputs}"
         stall.args = (f"{stall}\n{found} The rest is in `error.report`.",)
     elif diagnoses.error:
         failed = "The last batch is `error.batch`. halfstep could not diagnose it"

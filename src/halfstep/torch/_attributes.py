@@ -5,17 +5,22 @@ is data and not state, is never read. Only its length is noted, to take back wha
 """
 
 import collections
+import dataclasses
 import enum
 import functools
+import inspect
 import operator
+import pathlib
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from halfstep import _randomness
+from halfstep.torch import _compat
 
 Edit: TypeAlias = Callable[[], object]
 """Makes one change again."""
@@ -24,12 +29,14 @@ _Container: TypeAlias = Any  # One of `_CONTAINERS`.
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_NEVER_RECORDS = (nn.Module, type, types.FunctionType, types.ModuleType, functools.partial)
+_CONSTANTS = (torch.device, torch.dtype, np.dtype, np.generic, enum.Enum, pathlib.PurePath, range)
+_CODE = (nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, functools.partial)
 
 _MOST_COPIED = 1024  # Items. Of a longer container, only the length is noted.
 _MOST_ENTERED = 64  # Items. What a longer container holds is not looked at.
 _DEPTH = 3  # As in `trainer.metrics["train"]["accuracy"]`.
-_MOST_NESTED = 128  # Containers inside containers, in one snapshot.
+_DEPTH_IN_BATCH = 8
+_MOST_NESTED = 128  # Values at one level of one owner.
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 """The hooks and tables that every module has. The tables are left to `ModelSnapshot`."""
@@ -42,64 +49,82 @@ class AttributeSnapshot:
 
     Attributes:
         generators: The random generators that were found.
-        arrays: The tensors and arrays that the objects hold as attributes.
+        arrays: The tensors and arrays that were found.
         copies: By its `id`, each container with a copy of it.
         lengths: By its `id`, each large container with its length.
+        slots: By its object's `id` and its name, each slot's object and value.
     """
 
     def __init__(
-        self, owners: Iterable[object], values: Iterable[object] = (), whole: bool = False
+        self, owners: Iterable[object] = (), batches: Iterable[object] = (), whole: bool = False
     ) -> None:
         """Take the snapshot.
 
         Args:
             owners: Objects whose attributes to note.
-            values: Further containers to note, such as a batch.
+            batches: Data to note at any usual depth, whatever objects it is made of.
             whole: Copy large containers too, so that even what is taken from them comes back.
         """
         self.generators: list[object] = []
         self.arrays: list[Any] = []
-        self._whole = whole
         self.copies: dict[int, tuple[_Container, _Container]] = {}
         self.lengths: dict[int, tuple[_Container, int]] = {}
-        found = list(values)
+        self.slots: dict[tuple[int, str], tuple[object, object]] = {}
+        self._whole = whole
+        self._seen: set[int] = set()  # Many modules hold the same config.
         for owner in owners:
-            found += self._note_attributes(owner)
-        found = self._note_all(found)
-        for _ in range(_DEPTH):
-            nested = [value for value in found if type(value) not in _ATOMS]
-            found = self._note_all(nested[:_MOST_NESTED])
+            self._note_levels(self._note_attributes(owner), _DEPTH, _is_record)
+        for batch in batches:
+            self._note_levels([batch], _DEPTH_IN_BATCH, _is_small)
+
+    def _note_levels(
+        self, values: list[object], depth: int, may_enter: Callable[[object], bool]
+    ) -> None:
+        """Note the values, and so many levels of what they hold."""
+        for _ in range(depth + 1):
+            if not values:
+                return
+            inner: list[object] = []
+            for value in values:
+                inner += self._note(value, may_enter)
+            values = [value for value in inner if type(value) not in _ATOMS][:_MOST_NESTED]
+
+    def _note(self, value: Any, may_enter: Callable[[object], bool]) -> Iterable[object]:
+        """Note the value if it holds state, and return what it holds in turn."""
+        if id(value) in self._seen:
+            return ()
+        self._seen.add(id(value))
+        cls: type = type(value)
+        kind = _kind_of(cls)
+        if kind is _Kind.CONTAINER:
+            return self._note_container(value)
+        if kind is _Kind.TUPLE and len(value) <= _MOST_ENTERED:
+            return value
+        if kind is _Kind.OBJECT and may_enter(value):
+            return self._note_attributes(value)
+        if kind is _Kind.GENERATOR:
+            self.generators.append(value)
+        if kind is _Kind.ARRAY:
+            self.arrays.append(value)
+        return ()
 
     def _note_attributes(self, owner: object) -> list[object]:
-        """Copy the owner's table of attributes, and return the values that may hold more state."""
-        table = vars(owner)
-        if id(table) in self.copies:
-            return []
+        """Copy the owner's attributes, and return the values that may hold more state."""
+        if isinstance(owner, nn.Module):
+            table = vars(owner)
+            values = [table[name] for name in table.keys() - _MACHINERY]
+            buffers, _ = _compat.tables(owner)
+            if buffers:
+                self.copies[id(buffers)] = (buffers, dict(buffers))
+        else:
+            table = getattr(owner, "__dict__", {})
+            slots = _slots_of(owner)
+            values = [*table.values(), *slots.values()]
+            self.slots |= {(id(owner), name): (owner, value) for name, value in slots.items()}
         self.copies[id(table)] = (table, table.copy())
-        names = table.keys() - _MACHINERY if isinstance(owner, nn.Module) else table.keys()
-        values = [table[name] for name in names if type(table[name]) not in _ATOMS]
-        self.arrays += [value for value in values if isinstance(value, Tensor | np.ndarray)]
-        return values
-
-    def _note_all(self, values: list[Any]) -> list[object]:
-        """Note each value that holds state, and return what those hold in turn."""
-        inner: list[object] = []
-        for value in values:
-            cls: type = type(value)
-            kind = _kind_of(cls)
-            if kind is _Kind.CONTAINER:
-                inner += self._note_container(value)
-            elif kind is _Kind.TUPLE and len(value) <= _MOST_ENTERED:
-                inner += value
-            elif kind is _Kind.GENERATOR:
-                self.generators.append(value)
-            elif kind is _Kind.OBJECT and _is_record(value):
-                inner += self._note_attributes(value)
-        return inner
+        return [value for value in values if type(value) not in _ATOMS]
 
     def _note_container(self, container: _Container) -> Iterable[object]:
-        if id(container) in self.copies:
-            return ()
         length = len(container)
         if length > _MOST_COPIED and not self._whole:
             self.lengths[id(container)] = (container, length)
@@ -118,6 +143,8 @@ class AttributeSnapshot:
                 edit()
         for container, length in self.lengths.values():
             _truncate(container, length)
+        for (_, name), (owner, value) in self.slots.items():
+            object.__setattr__(owner, name, value)
 
     def edits_until(self, later: "AttributeSnapshot") -> list[Edit]:
         """What was changed between the two snapshots. Ask before either is restored."""
@@ -132,6 +159,10 @@ class AttributeSnapshot:
             elif isinstance(container, dict) and earlier is not None and earlier < length:
                 added = list(container.items())[earlier:length]
                 edits.append(functools.partial(_update, container, added))
+        for (owner_id, name), (owner, value) in later.slots.items():
+            _, old = self.slots.get((owner_id, name), (owner, value))
+            if old is not value:
+                edits.append(functools.partial(object.__setattr__, owner, name, value))
         return edits
 
     def _length_of(self, key: int) -> int | None:
@@ -147,8 +178,9 @@ class _Kind(enum.Enum):
     TUPLE = enum.auto()
     GENERATOR = enum.auto()
     OBJECT = enum.auto()  # With attributes, which are noted if it is a mere record.
-    DATA = enum.auto()  # A number, a text or an array.
-    OTHER = enum.auto()  # Code, a lock, a file: none of it can be put back.
+    ARRAY = enum.auto()
+    CONSTANT = enum.auto()  # A number, a text, a dtype or a piece of code.
+    OTHER = enum.auto()  # A lock, a file or an iterator: none of it can be put back.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -159,23 +191,40 @@ def _kind_of(cls: type) -> _Kind:
         return _Kind.TUPLE
     if _randomness.is_generator(cls):
         return _Kind.GENERATOR
-    if cls in _ATOMS or issubclass(cls, Tensor | np.ndarray | np.generic):
-        return _Kind.DATA
-    if issubclass(cls, _NEVER_RECORDS) or not cls.__dictoffset__:
-        return _Kind.OTHER
-    return _Kind.OBJECT
+    if issubclass(cls, Tensor | np.ndarray):
+        return _Kind.ARRAY
+    if issubclass(cls, (*_ATOMS, *_CONSTANTS, *_CODE)):
+        return _Kind.CONSTANT
+    return _Kind.OBJECT if cls.__dictoffset__ or _slot_names(cls) else _Kind.OTHER
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(cls: type) -> list[str]:
+    tables = [vars(parent) for parent in cls.__mro__ if "__slots__" in vars(parent)]
+    return [name for table in tables for name in table if inspect.ismemberdescriptor(table[name])]
+
+
+def _slots_of(value: object) -> dict[str, object]:
+    cls: type = type(value)
+    return {name: getattr(value, name) for name in _slot_names(cls) if hasattr(value, name)}
+
+
+def _is_small(value: object) -> bool:
+    return len(getattr(value, "__dict__", ())) <= _MOST_ENTERED
 
 
 def _is_record(value: object) -> bool:
-    """Whether the object holds only data, as a running mean does.
+    """Whether the object is a dataclass, or holds only data, as a running mean does.
 
     One that holds anything else, such as a loader or a logger, may be shared with a thread or
     mirror a file. To put back its attributes alone would break it.
     """
-    attributes = vars(value)
-    if len(attributes) > _MOST_ENTERED:
+    if not _is_small(value):
         return False
-    kinds = map(_kind_of, map(type, attributes.values()))
+    if dataclasses.is_dataclass(value):
+        return True
+    attributes = [*getattr(value, "__dict__", {}).values(), *_slots_of(value).values()]
+    kinds = map(_kind_of, set(map(type, attributes)))
     return not any(kind is _Kind.OBJECT or kind is _Kind.OTHER for kind in kinds)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from halfstep._errors import IndivisibleBatchError
 from halfstep.core.state import Tensor as Array
 from halfstep.step.engine import Batch
 
@@ -75,7 +76,7 @@ def split(batch: Batch, steps: int) -> list[tuple[Batch, int]]:
     is_ragged = len(lengths) > 1  # As with lists of images, each of its own size.
     sizes = set(map(len, _columns(batch))) if is_ragged or not lengths else lengths
     if len(sizes) != 1 or 0 in sizes:
-        raise ValueError(
+        raise IndivisibleBatchError(
             f"accumulation_steps={steps} splits the batch along the first dimension, which all its "
             f"tensors must share. Received: first dimensions {sorted(lengths or sizes)}"
         )

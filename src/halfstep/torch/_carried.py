@@ -35,23 +35,40 @@ class _Assignment(NamedTuple):
 
 
 class ModelSnapshot:
-    """A model's buffers, frozen weights and attributes that hold tensors, as they are now."""
+    """A model's buffers, frozen weights and attributes that hold tensors, as they are now.
+
+    A weight that the optimizer does not hold counts as frozen, as those of a moving average do.
+
+    Attributes:
+        tensors: The buffers and attributes, by `id`.
+        untrained: The weights that can take a gradient and have none yet, and that the optimizer
+            does not hold.
+        values: The copies.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         cache: MutationCache | None = None,
         modules: Sequence[nn.Module] | None = None,
+        trained: Sequence[Tensor] | None = None,
     ) -> None:
-        """`modules` are the model's, for a caller that has listed them already."""
+        """Take the snapshot.
+
+        Args:
+            model: The model.
+            cache: What earlier steps showed of its large tensors.
+            modules: Its modules, from a caller that has listed them already.
+            trained: The optimizer's weights; by default all that can take gradients.
+        """
         modules = _compat.all_modules(model) if modules is None else modules
         self._tables: list[list[_SavedTable]] = []  # For each module.
         values: list[Any] = []
-        frozen = []
+        all_weights: list[Any] = []
         for module in modules:
             buffers, weights = _compat.tables(module)
             values += buffers.values()
-            frozen += [w for w in weights.values() if _is_frozen(w)]
+            all_weights += weights.values()
             # PyTorch's own modules keep their state in buffers, and their machinery in attributes.
             if not _compat.is_pytorchs_own(module):
                 attributes = vars(module)
@@ -59,8 +76,10 @@ class ModelSnapshot:
                 self._tables.append([_saved(buffers), _saved(attributes)])
             elif buffers:
                 self._tables.append([_saved(buffers)])
+        frozen = _frozen_among(all_weights, trained)
         if frozen and any(map(_compat.is_fully_sharded, modules)):
             frozen = []  # FSDP2 frees and refills their memory.
+        self.untrained = [w for w in frozen if w.requires_grad and w.grad is None]
         self.tensors = {id(value): value for value in values if is_plain_leaf(value)}
         cache = MutationCache() if cache is None else cache
         self.values = TensorSnapshot(self.tensors.values(), frozen, cache)
@@ -94,8 +113,14 @@ def is_plain_leaf(value: object) -> bool:
     return type(value) in (Tensor, DTensor) and value.is_leaf  # type: ignore[attr-defined]
 
 
-def _is_frozen(weight: object) -> bool:
-    return type(weight) is nn.Parameter and not weight.requires_grad
+def _frozen_among(weights: list[Any], trained: Sequence[Tensor] | None) -> list[Tensor]:
+    plain = {id(weight): weight for weight in weights if type(weight) is nn.Parameter}
+    if trained is None:
+        return [weight for weight in plain.values() if not weight.requires_grad]
+    for weight in trained:
+        if weight.requires_grad:
+            plain.pop(id(weight), None)
+    return list(plain.values())
 
 
 def _saved(table: _Table) -> _SavedTable:

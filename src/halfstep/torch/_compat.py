@@ -189,6 +189,11 @@ def unsynced(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def without_gradient_sync(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """A block in which DDP lets gradients add up on each rank. Other models have no such mode."""
+    return getattr(model, "no_sync", contextlib.nullcontext)()
+
+
 def forget_unfinished_pass(model: nn.Module) -> None:
     """After an exception, DDP and FSDP2 would wait for the rest of the pass."""
     for module in model.modules():

@@ -1,6 +1,6 @@
 """Copies of tensors that a pass may change in place, at no cost for large ones that it does not."""
 
-import enum
+import dataclasses
 import functools
 import math
 import warnings
@@ -25,16 +25,22 @@ _LEARNING_BUDGET = 2**28
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Habit(enum.Enum):
-    """What passes do to a tensor."""
+# A write of the same values, as in a moving average's first steps, cannot be told from a kernel's
+# request. Only so many of them, with no change, show that the tensor is constant.
+_IDLE_WRITES_OF_A_CONSTANT = 16
 
-    CHANGES = enum.auto()
-    CONSTANT = enum.auto()
-    UNKNOWN = enum.auto()
+
+@dataclasses.dataclass
+class _Habit:
+    """What passes were seen to do to a tensor."""
+
+    changes: bool = False
+    is_only_read: bool = False  # So a lazy copy of it costs no memory.
+    idle_writes: int = 0
 
 
 MutationCache: TypeAlias = WeakIdKeyDictionary
-"""What earlier steps showed of each large or frozen tensor: that it changes, or is constant."""
+"""The habit of each large or frozen tensor."""
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -92,8 +98,8 @@ class TensorSnapshot:
     ) -> None:
         self._cache = cache
         self._groups: dict[object, list[Tensor]] = defaultdict(list)  # Each is copied in one go.
-        self._single: list[tuple[Tensor, Tensor]] = []  # With a copy, which may be lazy.
-        self._watched: list[tuple[Tensor, int]] = []  # With its version.
+        self._single: list[tuple[Tensor, Tensor, _Habit]] = []  # With a copy, perhaps a lazy one.
+        self._watched: list[tuple[Tensor, int, _Habit]] = []  # With its version.
         large = []
         for tensor in filter(is_writable, tensors):
             if tensor.nbytes <= SMALL:
@@ -110,17 +116,19 @@ class TensorSnapshot:
     def _add_by_habit(self, tensors: list[Tensor]) -> None:
         budget = _LEARNING_BUDGET
         for tensor in tensors:
-            habit = self._cache.get(tensor, _Habit.UNKNOWN)
+            habit = self._cache.get(tensor) or self._cache.setdefault(tensor, _Habit())
             copy = None
-            if habit is _Habit.CHANGES:
+            if habit.changes:
                 copy = tensor.detach().clone()
-            elif habit is _Habit.UNKNOWN and not _is_packed_weight(tensor):
-                budget -= tensor.nbytes
-                copy = arrays.lazy_clone(tensor) if budget > 0 else None
+            elif habit.is_only_read:
+                copy = arrays.lazy_clone(tensor)
+            elif habit.idle_writes < _IDLE_WRITES_OF_A_CONSTANT and not _is_packed_weight(tensor):
+                copy = arrays.lazy_clone(tensor) if tensor.nbytes < budget else None
+                budget -= 0 if copy is None else tensor.nbytes
             if copy is None:
-                self._watched.append((tensor, arrays.version(tensor)))
+                self._watched.append((tensor, arrays.version(tensor), habit))
             else:
-                self._single.append((tensor, copy))
+                self._single.append((tensor, copy, habit))
 
     @torch.no_grad()
     def keep_finite_if(self, condition: Scalar) -> None:
@@ -130,22 +138,22 @@ class TensorSnapshot:
                 continue
             values = old if condition is False else choose(condition, _joined(group), old)
             arrays.restore_(group, _parts_like(group, values))
-        for tensor, copy in self._single:
-            if arrays.is_untouched(tensor, copy) or tensor.shape != copy.shape:
+        for tensor, copy, habit in self._single:
+            habit.is_only_read = arrays.is_untouched(tensor, copy)
+            if habit.is_only_read or tensor.shape != copy.shape:
                 continue
             new = bits(tensor)
             old = bits(copy)
-            if self._cache.get(tensor) is not _Habit.CHANGES:
-                self._cache[tensor] = _Habit.CONSTANT if torch.equal(new, old) else _Habit.CHANGES
+            if not habit.changes:
+                habit.changes = not torch.equal(new, old)
+                habit.idle_writes += 1
             new.copy_(choose(condition, new, old))
-        for tensor, version in self._watched:
-            if arrays.version(tensor) != version:
-                self._note_late_change(tensor)
+        for tensor, version, habit in self._watched:
+            if arrays.version(tensor) != version and not habit.changes:
+                self._note_late_change(tensor, habit)
 
-    def _note_late_change(self, tensor: Tensor) -> None:
-        if self._cache.get(tensor) is _Habit.CHANGES:
-            return
-        self._cache[tensor] = _Habit.CHANGES
+    def _note_late_change(self, tensor: Tensor, habit: _Habit) -> None:
+        habit.changes = True
         if bits(tensor).isnan().any():
             warnings.warn(
                 f"A forward pass wrote NaN into a tensor of shape {tuple(tensor.shape)} "
@@ -160,7 +168,7 @@ class TensorSnapshot:
             self._groups.values(), self._bits, self._joined, strict=True
         ):
             yield from zip(tensors, _parts_like(group, joined), strict=True)
-        for tensor, copy in self._single:
+        for tensor, copy, _ in self._single:
             yield tensor, bits(copy)
 
     def edits_until(self, later: "TensorSnapshot") -> list[Callable[[], object]]:

@@ -14,7 +14,7 @@ from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.state import Scalar
 from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass
-from halfstep.torch import _optimizers
+from halfstep.torch import _compat, _optimizers
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
 
@@ -24,7 +24,7 @@ _Pairs = list[tuple[Tensor, Tensor]]  # Weights with their gradients.
 class Part(NamedTuple):
     """A batch, or a micro-batch of it."""
 
-    data: Batch
+    data: Batch  # What `backward` is to run. A batch that is accumulated holds a list of parts.
     share: float = 1.0  # Of the update. A part with none, which has nothing to average, adds none.
     is_last: bool = True  # DDP averages the gradients across ranks only after the last part.
 
@@ -44,7 +44,7 @@ class TorchEngine(Engine):
         optimizer: The optimizer whose gradients are taken.
         backward: Adds a part's scaled gradients to `.grad`, and returns its logs.
         group: The ranks that decide together.
-        repeated: The batch, as a part, if passes may run more than once.
+        repeated: The data of all parts, if passes may run more than once.
     """
 
     xp = torch
@@ -55,7 +55,7 @@ class TorchEngine(Engine):
         optimizer: Optimizer,
         backward: Callable[[Part], Logs],
         group: arrays.Group,
-        repeated: Part | None = None,
+        repeated: list[Batch] | None = None,
     ) -> None:
         self._scope = scope
         self._optimizer = optimizer
@@ -70,8 +70,8 @@ class TorchEngine(Engine):
 
     def gradients(self, batch: Part) -> Pass:
         before = None if batch.share else self._scope.carried()
-        no_sync = getattr(self._scope.model, "no_sync", contextlib.nullcontext)
-        with contextlib.nullcontext() if batch.is_last else no_sync():
+        model = self._scope.model
+        with contextlib.nullcontext() if batch.is_last else _compat.without_gradient_sync(model):
             logs = self._backward(batch)
         if before is not None:
             before.restore()
@@ -91,7 +91,7 @@ class TorchEngine(Engine):
             carried = self._scope.carried()
             return TorchSnapshot(carried, carried.restore)
         moment = Moment(self._scope)
-        restore_batch = bookmark_batch(self._repeated)
+        restore_batch = bookmark_batch(*self._repeated)
 
         def restore() -> None:
             moment.restore()

@@ -276,9 +276,8 @@ class GradScaler(torch.amp.GradScaler):
         """
         if not isinstance(sam, SAM):
             raise TypeError(f"`sam` must be halfstep.SAM(...). Received: sam={sam!r}")
-        devices = {weight.device for weight in _optimizers.parameters(optimizer)}
         generators = _randomness.generators_named_by(loss_fn)
-        scope = Scope(model, devices, self._cache, generators=generators)
+        scope = Scope(model, _optimizers.parameters(optimizer), self._cache, generators=generators)
         before = scope.carried()
 
         def backward(_: Part) -> Logs:
@@ -286,7 +285,7 @@ class GradScaler(torch.amp.GradScaler):
             self.scale(loss).backward()
             return {"loss": loss.detach()}
 
-        engine = TorchEngine(scope, optimizer, backward, self._scaler.ranks, repeated=Part(None))
+        engine = TorchEngine(scope, optimizer, backward, self._scaler.ranks, repeated=[])
         with _interrupts.deferred():
             result = program.sharpness_aware(engine, sam, engine.gradients, Part(None))
         if self.is_enabled():

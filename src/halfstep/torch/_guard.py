@@ -3,13 +3,14 @@
 import contextlib
 import enum
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import _interrupts
+from halfstep import _interrupts, _randomness
 from halfstep.core import formats, machine, settings
 from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
@@ -21,7 +22,7 @@ from halfstep.step.supervisor import Supervisor
 from halfstep.torch import _optimizers, _precision, _stock
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
-from halfstep.torch._recorded_step import RecordedStep
+from halfstep.torch._recorded_step import RecordedStep, redo_in_float32_if_failed
 from halfstep.torch._recording import RecordedPass, Recording
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler import Scaler
@@ -55,9 +56,9 @@ class Guard:
         self.phase = Phase.BETWEEN_STEPS
         self.recording: Recording | None = None
         self._cache = MutationCache()
-        self._checked_optimizer: int | None = None
+        self._checked = weakref.WeakSet[object]()  # The optimizers and models seen so far.
         self._has_scaled = False  # In the present update.
-        self._lacked_loss = False  # One of its passes did, and not through float16.
+        self._about_no_loss: str | None = None  # If one of its passes had none.
         self._has_told_of_no_loss = False
         self._step: RecordedStep | None = None
         self._signals = contextlib.ExitStack()
@@ -69,7 +70,8 @@ class Guard:
         return Guard, arguments, self.state_dict()
 
     def __setstate__(self, stored: formats.Stored) -> None:
-        _stock.load_state_dict(self.scaler, stored, keep_rule=True)
+        # A model that was pickled beside it has its repairs already. `_follow` sees if it has not.
+        self._load(stored, repair=lambda plan: None)
 
     # One update
 
@@ -94,20 +96,28 @@ class Guard:
         self._expect("A micro-batch was begun", Phase.BETWEEN_STEPS, Phase.BETWEEN_PASSES)
         if self.recording is None:
             self._check_once(model, optimizer)
-            devices = {weight.device for weight in _optimizers.parameters(optimizer)}
-            scope = Scope(model, devices, self._cache, owners)
-            self.recording = Recording(scope, self.options.repeats_passes)
+            repeats = self.options.repeats_passes
+            generators = _randomness.global_generators([model, *owners]) if repeats else []
+            scope = Scope(model, _optimizers.parameters(optimizer), self._cache, owners, generators)
+            self.recording = Recording(scope, repeats)
         recorded = self.recording.begin_pass(batch, run)
         self.phase = Phase.IN_PASS
         return recorded
 
     def _check_once(self, model: nn.Module, optimizer: Optimizer) -> None:
-        if self._checked_optimizer != id(optimizer):
+        if optimizer not in self._checked:
             weights = dict(model.named_parameters())
             _optimizers.refuse_float16(weights)
-            self._checked_optimizer = id(optimizer)
+            self._checked.add(optimizer)
             self.scaler.joins.follow_models_in(model)
             _optimizers.warn_of_bfloat16(weights)
+
+    def _follow(self, model: nn.Module) -> None:
+        """A search over hyperparameters makes a new model for each run, without the repairs."""
+        healer = self.supervisor.healer
+        if model not in self._checked and not _precision.is_applied(model, healer.repairer.plan):
+            healer.start_on_another_model()
+        self._checked.add(model)
 
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a micro-batch's loss by the scale."""
@@ -120,6 +130,8 @@ class Guard:
         assert self.recording is not None
         self.recording.passes[-1].loss = None if loss is None else loss.detach()
         if not is_last:
+            if self.options.heal:
+                redo_in_float32_if_failed(self.recording, self.scaler.ranks)
             self.recording.open_gap()
         self.phase = Phase.BETWEEN_PASSES
 
@@ -134,6 +146,7 @@ class Guard:
         self._expect("The optimizer was stepped", Phase.BETWEEN_PASSES)
         assert self.recording is not None
         self._signals.enter_context(_interrupts.deferred())
+        self._follow(subject.model)
         step = RecordedStep(subject, self.recording, optimizer, self.scaler, self.options)
         losses = [each.loss for each in self.recording.passes if each.loss is not None]
         if losses and not self._has_scaled:
@@ -150,7 +163,8 @@ class Guard:
             result = None
             self.recording.carried.keep_finite_if(True)
             self.scaler.store.write(machine.after_missing_loss(self.scaler.store.read()))
-        self._lacked_loss = len(losses) < len(self.recording.passes) and not has_lost_loss
+        if len(losses) < len(self.recording.passes) and not has_lost_loss:
+            self._about_no_loss = self._advice_for_no_loss(step)
         self.phase = Phase.DECIDED
         return result
 
@@ -159,20 +173,22 @@ class Guard:
         if self.phase is not Phase.DECIDED:
             return
         step = self._step
-        lacked_loss = self._lacked_loss
+        about_no_loss = self._about_no_loss
         self.abandon_step()
-        if lacked_loss:
-            self._tell_of_no_loss()
+        if about_no_loss:
+            self._tell_of_no_loss(about_no_loss)
         if step is not None:
             self.supervisor.report(step)
 
     def abandon_step(self) -> None:
         """Forget the present update, as for a loop that starts anew after an exception."""
+        if self.recording is not None and self.phase is not Phase.DECIDED:
+            self.recording.carried.keep_finite_if(True)
         self.phase = Phase.BETWEEN_STEPS
         self.recording = None
         self._step = None
         self._has_scaled = False
-        self._lacked_loss = False
+        self._about_no_loss = None
         self._signals.close()
 
     def _expect(self, event: str, *phases: Phase) -> None:
@@ -182,18 +198,21 @@ class Guard:
                 "of `training_step`, followed by one step of the optimizer."
             )
 
-    def _tell_of_no_loss(self) -> None:
+    def _advice_for_no_loss(self, step: RecordedStep) -> str:
+        if step.has_unchecked_pass:
+            return "float16 may be the cause, but float32 runs out of memory on that batch."
+        if self.options.heal:
+            return "It does so in float32 too, so float16 is not the cause."
+        healing = self.scaler.monitor.advice.whole_step.format("heal=True")
+        return (
+            "If it does so when its loss is not finite, float16 may be the cause: with "
+            f"{healing}, such a batch is trained on whenever float32 can."
+        )
+
+    def _tell_of_no_loss(self, advice: str) -> None:
         if self._has_told_of_no_loss:
             return
         self._has_told_of_no_loss = True
-        if self.options.heal:
-            advice = "It does so in float32 too, so float16 is not the cause."
-        else:
-            healing = self.scaler.monitor.advice.whole_step.format("heal=True")
-            advice = (
-                "If it does so when its loss is not finite, float16 may be the cause: with "
-                f"{healing}, such a batch is trained on whenever float32 can."
-            )
         warnings.warn(
             "`training_step` returned None, so the model learns nothing from that batch. An update "
             f"with no loss at all counts in `skipped_steps`. {advice} This is said once.",
@@ -231,6 +250,11 @@ class Guard:
                 raise ValueError("This state holds repairs. Resume from it with `ckpt_path`.")
             _precision.apply(model, plan)
 
+        if model is not None:
+            self._follow(model)
+        self._load(stored, repair)
+
+    def _load(self, stored: formats.Stored, repair: Callable[[Plan], None]) -> None:
         self.supervisor.healer.load_state_dict(stored.get("halfstep", {}).get("healing"), repair)
         _stock.load_state_dict(self.scaler, stored, keep_rule=True)
 

@@ -61,6 +61,8 @@ class _Voting(_compat.TorchDispatchMode):
 
 def run_together(run: Callable[[], T], model: nn.Module, group: Group, device: torch.device) -> T:
     """Return what `run` does, unless it raises on any rank. Then it raises on all."""
+    if arrays.world_size(group) == 1:
+        return run()
     voting = _Voting(group, device)
     try:
         with _compat.EAGER, voting:

@@ -47,6 +47,16 @@ class ManualSteps:
         self._measured[id(optimizer)] = total
         _optimizers.divide_gradients_(optimizer, scaler.scale)
 
+    @torch.no_grad()
+    def before_backward(self) -> None:
+        """Scale again what was unscaled for clipping, since more gradients may be added to it."""
+        for optimizer in self._optimizers:
+            total = self._measured.pop(id(optimizer), None)
+            if total is not None:
+                # Clipping may have hidden an overflow. NaN keeps it, until `zero_grad`.
+                factor = self._scaler.scale + total * 0
+                arrays.multiply_(_optimizers.gradients(optimizer), factor)
+
     def step(self, optimizer: Optimizer, **kwargs: Any) -> None:
         """Step the optimizer, unless its gradients overflowed, and move the scale."""
         scaler = self._scaler

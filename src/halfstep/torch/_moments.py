@@ -23,14 +23,14 @@ class Scope:
 
     Attributes:
         model: The model, with any wrapper that it runs in.
-        devices: Those whose default generators it draws from.
+        trained: The optimizer's weights. No pass changes them.
         cache: What earlier steps showed of its large tensors.
         owners: Other objects whose methods run in a pass, such as a trainer or a callback.
         generators: Random generators that none of those holds.
     """
 
     model: nn.Module
-    devices: set[torch.device]
+    trained: Sequence[Tensor]
     cache: MutationCache
     owners: Sequence[object] = ()
     generators: Sequence[object] = ()
@@ -40,15 +40,18 @@ class Scope:
         """All of the model's. A scope lasts for one step, so they are listed once."""
         return _compat.all_modules(self.model)
 
+    @functools.cached_property
+    def devices(self) -> set[torch.device]:
+        """Those whose default generators it draws from."""
+        return {weight.device for weight in self.trained}
+
     def carried(self) -> ModelSnapshot:
         """The part that a skipped step rolls back."""
-        return ModelSnapshot(self.model, self.cache, self.modules)
+        return ModelSnapshot(self.model, self.cache, self.modules, self.trained)
 
     def attributes(self, whole: bool = False) -> AttributeSnapshot:
         """The Python state, which a skipped step changes once, as an applied one does."""
-        tables = [_compat.tables(module)[0] for module in self.modules]
-        buffers = [table for table in tables if table]
-        return AttributeSnapshot([*self.modules, *self.owners], buffers, whole)
+        return AttributeSnapshot([*self.modules, *self.owners], whole=whole)
 
 
 class Moment:
@@ -78,6 +81,8 @@ class Moment:
         self.tensors.keep_finite_if(False)
         for array, copy in self._arrays:
             _restore_array(array, copy)
+        for weight in self.carried.untrained:  # No optimizer zeroes these.
+            weight.grad = None
 
     def edits_until(self, later: "Moment") -> list[Edit]:
         """What was changed between the two moments. Ask before either is restored."""
@@ -101,10 +106,10 @@ def _has_cudnn_dropout(scope: Scope) -> bool:
     return any(isinstance(module, nn.RNNBase) and module.dropout for module in scope.modules)
 
 
-def bookmark_batch(batch: Batch) -> Callable[[], None]:
-    """Return a function that gives the batch back the keys, items and values that it has now."""
-    containers = AttributeSnapshot((), [batch])
-    found = {id(x): x for x in (*_batches.arrays_in(batch), *containers.arrays)}
+def bookmark_batch(*batches: Batch) -> Callable[[], None]:
+    """Return a function that gives batches back the keys, items and values that they have now."""
+    containers = AttributeSnapshot(batches=batches)
+    found = {id(x): x for x in (*_batches.arrays_in(batches), *containers.arrays)}
     restores: list[Callable[[], None]] = [containers.restore]
     for array in found.values():
         if isinstance(array, np.ndarray):

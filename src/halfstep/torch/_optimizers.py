@@ -1,6 +1,6 @@
 """Reading a PyTorch optimizer, and stepping it on scaled gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,11 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
 
 def main_device(optimizer: Optimizer) -> torch.device:
     """That of its first weight that is not on the CPU, if it has one."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return main_device_of(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def main_device_of(weights: Iterable[Tensor]) -> torch.device:
+    """`main_device`, for some weights."""
     return next((weight.device for weight in weights if not weight.is_cpu), torch.device("cpu"))
 
 

@@ -93,6 +93,16 @@ def current_plan(model: nn.Module) -> Plan:
     return Plan(tuple(outermost), _layers.structure(model))
 
 
+def is_applied(model: nn.Module, plan: Plan) -> bool:
+    """Whether the model keeps all the plan's layers in float32."""
+    try:
+        located = plan.located_in(_layers.structure(model))
+    except ValueError:  # It is for another model.
+        return False
+    modules = _layers.modules(model)
+    return all(_repair.is_pinned(modules[path]) for path in located.layers)
+
+
 def carried_plan(model: nn.Module) -> Plan | None:
     """The plan that `save_pretrained` kept, or else the one that is applied already."""
     candidates = peft.kept_with_adapters(_layers.bare(model), _IN_CONFIG)
@@ -105,6 +115,7 @@ def carried_plan(model: nn.Module) -> Plan | None:
 
 
 def _pin(model: nn.Module, chosen: list[nn.Module]) -> None:
+    """Keep those modules in float32, and let the rest of the model take their outputs."""
     for module in chosen:
         _repair.pin(module)
     root = _layers.all_modules(model)[ROOT]

@@ -8,16 +8,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
+from halfstep._errors import is_out_of_memory
 from halfstep.core.settings import StepOptions
 from halfstep.step import program
 from halfstep.step.engine import Batch, Logs, Pass, StepResult
-from halfstep.torch import _optimizers
+from halfstep.torch import _compat, _lockstep, _optimizers
 from halfstep.torch._engine import Part, TorchEngine, TorchSnapshot
 from halfstep.torch._moments import Moment
 from halfstep.torch._recording import Recording
-from halfstep.torch._repeatable import Subject, TorchStep
+from halfstep.torch._repeatable import Subject, TorchStep, in_float32
 from halfstep.torch._scaler import Scaler
 from halfstep.torch._updater import UnscalingUpdater
+
+_MADE_BY_THE_TRAINER = (
+    "The trainer made these inputs, in a part of the step that is not run again. If it runs a "
+    "model there, as GRPO does for the reference's log-probabilities, float16 may be the cause. "
+    "Then repair that model before training, with `halfstep.diagnose` and `halfstep.repair`."
+)
 
 
 class RecordedStep(TorchStep):
@@ -37,6 +44,9 @@ class RecordedStep(TorchStep):
         self._recording = recording
         self._has_first_attempt = True  # Its gradients are in `.grad`, and have not been judged.
         self._needs_loss: set[int] = set()  # The passes that only float16 has left without one.
+        self.has_unchecked_pass = False  # One without a loss, which did not fit in float32.
+        if any(recorded.restore_inputs for recorded in recording.passes):
+            self.doubt_of_inputs = _MADE_BY_THE_TRAINER
 
     def find_lost_losses(self) -> bool:
         """Whether a pass that gave no loss does give one in float32.
@@ -57,11 +67,16 @@ class RecordedStep(TorchStep):
         self._recording.work_out_gaps()
         now = Moment(self._scope, whole=True)
         try:
-            self._recording.restore_batches()
             recorded.start.restore()
-            with self.in_float32():
+            self._recording.restore_batches()
+            with in_float32(model):
                 loss = loss_fn(model, recorded.inputs)
             return isinstance(loss, Tensor) and bool(loss.isfinite())
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.has_unchecked_pass = True
+            return False
         finally:
             now.restore()
 
@@ -69,15 +84,16 @@ class RecordedStep(TorchStep):
         recording = self._recording
         first = self._first_attempt() if self._has_first_attempt else None
         self._has_first_attempt = False
-        carried = recording.carried if first else self._scope.carried()
+        carried = self._scope.carried() if first is None else recording.carried
         count = len(recording.passes)
+        # The data of each part is the number of the pass to replay.
         parts = [Part(number, is_last=number == count - 1) for number in range(count)]
         options = self.options
         if count > 1:
             options = dataclasses.replace(options, accumulation_steps=count)
         return program.run_step(
             TorchEngine(self._scope, self._optimizer, self._replay, self._scaler.ranks),
-            UnscalingUpdater(self._scaler, self._optimizer),
+            UnscalingUpdater(self._scaler, self._optimizer, recording.carried.untrained),
             options,
             Part(parts) if count > 1 else parts[0],
             before=TorchSnapshot(carried, recording.rewind),
@@ -115,3 +131,27 @@ class RecordedStep(TorchStep):
     def _numbers_with_loss(self) -> list[int]:
         passes = enumerate(self._recording.passes)
         return [n for n, each in passes if each.loss is not None or n in self._needs_loss]
+
+
+def redo_in_float32_if_failed(recording: Recording, ranks: arrays.Group) -> None:
+    """Run the latest pass again in float32, if its loss is not finite on some rank.
+
+    The loop is about to give that pass's results to hooks, which will not run again. The step
+    still counts as failed, and is healed as a whole once it is complete.
+    """
+    model = recording.scope.model
+    device = _optimizers.main_device_of(recording.scope.trained)
+    loss = recording.passes[-1].loss
+    if arrays.are_finite([torch.zeros((), device=device) if loss is None else loss], ranks):
+        return
+    recording.rewind_latest()
+    with _compat.without_gradient_sync(model):
+        try:
+            with in_float32(model):
+                _lockstep.run_together(recording.replay_latest, model, ranks, device)
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        recording.rewind_latest()  # The healer will tell that float32 does not fit.
+        recording.replay_latest()

@@ -12,10 +12,15 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from halfstep.step.engine import Batch
+from halfstep.step.repeatable import Undo
 from halfstep.torch._attributes import AttributeSnapshot, Edit
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
 
 T = TypeVar("T")
+
+
+def do_nothing() -> None:
+    """Stands for what there is no need to undo."""
 
 
 @dataclasses.dataclass
@@ -25,6 +30,7 @@ class _Gap:
     start: Moment
     end: Moment
     value: Any = None  # What it returned.
+    restore_value: Undo = do_nothing
     edits: list[Edit] | None = None  # Worked out only if the step has to run again.
 
 
@@ -35,13 +41,17 @@ class RecordedPass:
     Attributes:
         batch: The micro-batch, as the loop gave it.
         run: Makes the pass again, and returns its share of the loss, if it has one.
-        inputs: What the loss is computed from. That is the batch, unless the loop says otherwise.
+        inputs: What the loss is computed from. That is the batch, unless `prepare_once` made it.
+        restore_batch: Gives the batch back the contents that it had when the pass began.
+        restore_inputs: The same for the inputs that `prepare_once` made, if it did.
         loss: Its share of the loss in the first attempt, if it had one.
     """
 
     batch: Batch
     run: Callable[[], Tensor | None]
     inputs: Batch
+    restore_batch: Undo
+    restore_inputs: Undo | None = None
     loss: Tensor | None = None
     start: Moment | None = None
     gap_before: _Gap | None = None
@@ -69,7 +79,6 @@ class Recording:
         self._first = Moment(scope) if repeats else None
         self.carried = self._first.carried if self._first else scope.carried()
         self._moments: list[Moment] = []  # From which the passes of the latest attempt went on.
-        self._restore_batches: list[Callable[[], None]] = []
         self._gap_start: Moment | None = None
         self._gaps_to_redo: list[_Gap] | None = None  # While a pass is replayed.
 
@@ -77,10 +86,9 @@ class Recording:
 
     def begin_pass(self, batch: Batch, run: Callable[[], Tensor | None]) -> RecordedPass:
         """The loop is about to run a micro-batch. `run` can do so again."""
-        recorded = RecordedPass(batch, run, inputs=batch)
+        recorded = RecordedPass(batch, run, batch, self._bookmark(batch))
         self.passes.append(recorded)
         if self._first is None:
-            self._restore_batches.append(AttributeSnapshot((), [batch]).restore)
             return recorded
         if len(self.passes) == 1:
             recorded.start = self._first
@@ -90,8 +98,13 @@ class Recording:
                 self.open_gap()
             recorded.gap_before = self._close_gap()
             recorded.start = recorded.gap_before.end
-        self._restore_batches.append(bookmark_batch(batch))
         return recorded
+
+    def _bookmark(self, batch: Batch) -> Undo:
+        """For the diagnosis of a stall alone, it is enough that no key is missing."""
+        if self._repeats:
+            return bookmark_batch(batch)
+        return AttributeSnapshot(batches=[batch]).restore
 
     def open_gap(self) -> None:
         """What the loop does from now on is not to be repeated."""
@@ -103,13 +116,13 @@ class Recording:
         """Whether `open_gap` was the last thing that was recorded."""
         return self._gap_start is not None
 
-    def close_gap_inside_pass(self, value: object = None) -> None:
+    def close_gap_inside_pass(self, value: object = None, restore_value: Undo = do_nothing) -> None:
         """The pass goes on. In a replay, `redo_gap` must be called at this point."""
         if self._repeats:
             gap = self._close_gap()
             gap.value = value
+            gap.restore_value = restore_value
             self.passes[-1].gaps_inside.append(gap)
-            self._restore_batches.append(bookmark_batch(value))
 
     def _close_gap(self) -> _Gap:
         assert self._gap_start is not None
@@ -118,16 +131,21 @@ class Recording:
         self._moments.append(gap.end)
         return gap
 
-    def once(self, function: Callable[[], T]) -> T:
-        """Inside a pass: call the function in the first attempt, and never again."""
+    def prepare_once(self, prepare: Callable[[], T]) -> T:
+        """Inside a pass: make its inputs from its batch in the first attempt, and never again."""
         if self._gaps_to_redo:
             return self.redo_gap()
         if self.is_replaying:  # The first attempt did not get this far.
-            return function()
+            return prepare()
         self.open_gap()
-        value = function()
-        self.close_gap_inside_pass(value)
-        return value
+        inputs = prepare()
+        restore_inputs = self._bookmark(inputs)
+        self.close_gap_inside_pass(inputs, restore_inputs)
+        recorded = self.passes[-1]
+        if recorded.restore_inputs is None:
+            recorded.inputs = inputs
+            recorded.restore_inputs = restore_inputs
+        return inputs
 
     # Later attempts
 
@@ -144,7 +162,11 @@ class Recording:
                     gap.edits = gap.start.edits_until(gap.end)
 
     def rewind(self) -> None:
-        """Go back to the start of the first pass."""
+        """Go back to the start of the first pass.
+
+        Each moment is restored once, and then dropped. So a repair that is made after a rewind
+        stays, and is part of the moments that the next attempt takes.
+        """
         assert self._first is not None
         self.work_out_gaps()
         while self._moments:
@@ -153,15 +175,32 @@ class Recording:
         self._first.rewind_randomness()
 
     def restore_batches(self) -> None:
-        """Undo what the passes did to their batches."""
-        for restore in reversed(self._restore_batches):
-            restore()
+        """Undo what the passes did to their inputs."""
+        for recorded in self.passes:
+            _restore_inputs(recorded)
 
     def replay(self, number: int) -> Tensor | None:
         """Run a pass again. After `rewind`, all are replayed in order."""
         recorded = self.passes[number]
         if recorded.gap_before is not None:
             _redo(recorded.gap_before)
+        return self._run_again(recorded)
+
+    def rewind_latest(self) -> None:
+        """Go back to the start of the first attempt's latest pass."""
+        self.work_out_gaps()
+        start = self.passes[-1].start
+        assert start is not None
+        while self._moments[-1] is not start:
+            self._moments.pop().restore()
+        start.restore()
+
+    def replay_latest(self) -> Tensor | None:
+        """After `rewind_latest`, run that pass again."""
+        return self._run_again(self.passes[-1])
+
+    def _run_again(self, recorded: RecordedPass) -> Tensor | None:
+        recorded.restore_batch()  # Several passes may have been given the same buffer.
         self._moments.append(Moment(self.scope))
         self._gaps_to_redo = list(recorded.gaps_inside)
         try:
@@ -190,11 +229,19 @@ class Recording:
                 _redo(gap)
         if recorded.gap_before is not None:
             _redo(recorded.gap_before)
-        if recorded.inputs is not recorded.batch:
+        if recorded.restore_inputs is not None:
             _redo(recorded.gaps_inside[0])  # It made the inputs.
+        _restore_inputs(recorded)
+
+
+def _restore_inputs(recorded: RecordedPass) -> None:
+    recorded.restore_batch()
+    if recorded.restore_inputs is not None:
+        recorded.restore_inputs()
 
 
 def _redo(gap: _Gap) -> None:
     assert gap.edits is not None
     for edit in gap.edits:
         edit()
+    gap.restore_value()

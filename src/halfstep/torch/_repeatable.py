@@ -44,6 +44,17 @@ class MicroBatch(NamedTuple):
     number: int | None = None  # Its place in the step, unless it is another rank's.
 
 
+@contextlib.contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """A block in which the model computes nothing in half precision."""
+    with (
+        _compat.EAGER,
+        _precision.as_reference(model, frozen_only=True),
+        _operations.watched(Trace(1.0), is_reference=True),
+    ):
+        yield
+
+
 class TorchStep(RepeatableStep):
     """One update of one optimizer."""
 
@@ -78,20 +89,10 @@ class TorchStep(RepeatableStep):
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
         if self.options.heal and self._scaler.ranks is arrays.ALONE:
             raise ValueError("`heal` needs every rank on every step, so it cannot run under join.")
-        with self.in_float32() if float32 else contextlib.nullcontext():
+        with in_float32(self._subject.model) if float32 else contextlib.nullcontext():
             result = self._run(pieces)
         self._loss = result.logs["loss"]
         return result
-
-    @contextlib.contextmanager
-    def in_float32(self) -> Iterator[None]:
-        """A block in which the model computes nothing in half precision."""
-        with (
-            _compat.EAGER,
-            _precision.as_reference(self._subject.model, frozen_only=True),
-            _operations.watched(Trace(1.0), is_reference=True),
-        ):
-            yield
 
     def bookmark(self) -> Undo:
         return Moment(self._scope, whole=True).restore
@@ -145,8 +146,6 @@ class TorchStep(RepeatableStep):
         return arrays.gather(value, self._scaler.ranks, self._device)
 
     def together(self, run: Callable[[], T]) -> T:
-        if arrays.world_size(self._scaler.ranks) == 1:
-            return run()
         return _lockstep.run_together(run, self._scope.model, self._scaler.ranks, self._device)
 
     def each_to_diagnose(self) -> Iterator[RepeatableCall]:
@@ -182,15 +181,14 @@ class _StepProbe(ModelProbe):
         return [*self._scope.attributes().generators, *self._scope.generators]
 
     def run(self, batch: MicroBatch, trace: Trace, float32: Collection[str] | None) -> None:
-        before = Moment(self._scope)
-        restore_batch = bookmark_batch(batch.data)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(Moment(self._scope).restore_values)
             if batch.number is not None:
                 self._set_up_for(batch.number)
+                # That may have put in containers that the first moment has not seen.
+                undo.callback(Moment(self._scope).restore_values)
+            undo.callback(bookmark_batch(batch.data))
             super().run(batch.data, trace, float32)
-        finally:
-            restore_batch()
-            before.restore_values()
 
 
 def _moved(tree: Batch, device: torch.device | str) -> Batch:

@@ -1,6 +1,7 @@
 """The trainer: one whole training step."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -134,14 +135,12 @@ class Trainer:
 
     def _scope(self) -> Scope:
         """What the passes of a step may change."""
-        devices = {weight.device for weight in _optimizers.parameters(self.optimizer)}
+        trained = _optimizers.parameters(self.optimizer)
         if not self._options.repeats_passes:
-            return Scope(self.model, devices, self._cache)
-        # A loss that is a module, or a method of one, may hold state as the model does.
-        owner = getattr(self._loss_fn, "__self__", self._loss_fn)
-        owners = list(owner.modules()) if isinstance(owner, nn.Module) else []
+            return Scope(self.model, trained, self._cache)
         generators = _randomness.generators_named_by(self._loss_fn)
-        return Scope(self.model, devices, self._cache, owners, generators)
+        generators += _randomness.global_generators([self.model])
+        return Scope(self.model, trained, self._cache, _owners_of(self._loss_fn), generators)
 
     def _halfstep_subject(self) -> tuple[object, ...]:
         """What `diagnose` is to try."""
@@ -161,6 +160,16 @@ class Trainer:
         repair = functools.partial(_precision.apply, self.model)
         self._supervisor.healer.load_state_dict(state_dict.get("healing"), repair)
         self._scaler.replace(state)
+
+
+def _owners_of(function: Callable[..., object]) -> list[object]:
+    """A loss that is an object, or a method of one, may hold state as the model does."""
+    if isinstance(function, functools.partial):
+        return _owners_of(function.func)
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, nn.Module):
+        return list(owner.modules())
+    return [] if inspect.isfunction(owner) or inspect.isclass(owner) else [owner]
 
 
 def _as_tensor(log: object) -> Tensor:

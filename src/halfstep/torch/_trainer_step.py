@@ -50,7 +50,7 @@ class TrainerStep(TorchStep):
         loss_fn = recipe.loss_fn if recipe.dtype == torch.float16 else None
         super().__init__(Subject(scope.model, loss_fn), scope, optimizer, scaler, options)
         self.batch = batch
-        self._containers = AttributeSnapshot((), [batch])
+        self._containers = AttributeSnapshot(batches=[batch])
         self._recipe = recipe
         self._before: TorchSnapshot | None = None  # The start of the latest attempt.
 
@@ -60,8 +60,9 @@ class TrainerStep(TorchStep):
         if pieces > 1:
             steps = options.accumulation_steps * pieces
             options = dataclasses.replace(options, accumulation_steps=steps)
-        batch = self._divided(options.accumulation_steps)
-        repeated = batch if options.repeats_passes else None
+        parts = self._divided(options.accumulation_steps)
+        batch = Part(parts) if options.accumulation_steps > 1 else parts[0]
+        repeated = [part.data for part in parts] if options.repeats_passes else None
         group = self._scaler.ranks
         engine = TorchEngine(self._scope, self._optimizer, self._backward, group, repeated)
         must_know = options.retries > 0 or options.heal or recipe.has_scheduler
@@ -86,15 +87,15 @@ class TrainerStep(TorchStep):
             return parts
         return [part for part in parts if weight_fn(part)] or parts
 
-    def _divided(self, steps: int) -> Part:
-        """The batch as the engine takes it: one part, or one whose data is a list of parts."""
+    def _divided(self, steps: int) -> list[Part]:
+        """The micro-batches, each with its share of the update."""
         pieces = _batches.split(self.batch, steps) if steps > 1 else [(self.batch, 1)]
         total = sum(rows for _, rows in pieces)
         parts = [Part(data, rows / total, is_last=False) for data, rows in pieces]
         if self._recipe.weight_fn is not None:
             parts = _weighed(parts, self._recipe.weight_fn, self._device, self._scaler.ranks)
         parts[-1] = parts[-1]._replace(is_last=True)
-        return Part(parts) if steps > 1 else parts[0]
+        return parts
 
     def _backward(self, part: Part) -> Logs:
         model = self._scope.model
@@ -107,6 +108,7 @@ class TrainerStep(TorchStep):
         if not part.share:
             backward_zeros(loss)
             logs["loss"] = loss.detach()
+            # The product makes floats of integer logs, as that with any other share does.
             return {name: torch.zeros_like(value) * 0.0 for name, value in logs.items()}
         if part.share != 1:
             loss = loss * part.share

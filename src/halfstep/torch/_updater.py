@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep._arrays import torch as arrays
 from halfstep.core import machine
 from halfstep.core.state import HOST, Observation, Scalar, State
 from halfstep.step.engine import SCALER_LOGS, Logs, Pass, Updater, scaler_logs
@@ -47,11 +48,14 @@ class TorchUpdater(Updater):
     def state(self, state: State) -> None:
         self._scaler.store.write(state)
 
+    def _gradients(self) -> list[Tensor]:
+        return _optimizers.gradients(self._optimizer)
+
     @torch.no_grad()
     def observe(self, result: Pass) -> Observation:
         # 0 / 1 is zero, and 0 / 0 is NaN.
         loss_check = torch.zeros_like(self._scaler.scale) / result.loss_finite
-        total = self._scaler.measure(_optimizers.gradients(self._optimizer), loss_check)
+        total = self._scaler.measure(self._gradients(), loss_check)
         if result.overflowed is not False:
             total = total + torch.where(result.overflowed, math.inf, 0.0)
         self._total = _optimizers.verdict_for(self._optimizer, total, self._must_know)
@@ -82,13 +86,22 @@ class TorchUpdater(Updater):
 
 
 class UnscalingUpdater(TorchUpdater):
-    """Leaves the true gradients in `.grad`. Someone else's loop clips them, and steps."""
+    """Leaves the true gradients in `.grad`. Someone else's loop clips them, and steps.
 
-    def __init__(self, scaler: Scaler, optimizer: Optimizer) -> None:
+    Transformers clips by the norm of all the model's gradients. So those of `untrained` weights,
+    which the optimizer does not have, are checked and unscaled too.
+    """
+
+    def __init__(self, scaler: Scaler, optimizer: Optimizer, untrained: list[Tensor]) -> None:
         super().__init__(scaler, optimizer, clip_norm=None, must_know=True)
+        self._untrained = untrained
+
+    def _gradients(self) -> list[Tensor]:
+        others = [weight.grad for weight in self._untrained if weight.grad is not None]
+        return super()._gradients() + others
 
     def apply(self, result: Pass, observation: Observation, accepted: Scalar) -> None:
-        _optimizers.divide_gradients_(self._optimizer, self._scaler.scale)
+        arrays.multiply_(self._gradients(), self._scaler.scale.reciprocal())
 
 
 class _PendingLog(Tensor):
