@@ -36,6 +36,7 @@ class _MicroBatch:
     """
 
     args: tuple[object, ...]
+    was_told_to_stop: bool  # The trainer, before this call. A step that sees NaN may tell it to.
     was_replayed: bool = False
     output: Any = None  # Of the latest replay.
     loss: Tensor | None = None
@@ -93,7 +94,7 @@ class AutomaticSteps:
             self._end_pass(is_last=False)
         if self._guard.phase is not Phase.BETWEEN_PASSES:
             self._micro_batches = []
-        batch = _MicroBatch(args)
+        batch = _MicroBatch(args, self._trainer.should_stop)
         model = self._trainer.strategy.model or self._module
         optimizer = self._trainer.optimizers[0]
         owners = [self._module, *self._callbacks]
@@ -158,6 +159,7 @@ class AutomaticSteps:
 
     def _replay(self, batch: _MicroBatch) -> Tensor | None:
         strategy = self._trainer.strategy
+        self._trainer.should_stop = batch.was_told_to_stop
         batch.logs = []
         with (
             self._called_by_loop(False),

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import math
+import re
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import _patching
-from halfstep._arrays import torch as arrays
 from halfstep.core.formats import Stored
 from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
+from halfstep.integrations.transformers_logs import TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
 from halfstep.torch import _precision
 from halfstep.torch._guard import Guard
@@ -24,23 +23,14 @@ from halfstep.torch._scaler_view import ScalerView
 
 _Method = Callable[..., Any]
 
+_NOT_FOR_A_DIAGNOSIS = ("inputs", "return_outputs")
 
-class _MeanLoss:
-    """Of the steps' finite losses, over all ranks. With none it is NaN, and not a perfect 0."""
-
-    def __init__(self) -> None:
-        self._total = 0.0
-        self._count = 0
-
-    def add(self, loss: float) -> None:
-        if math.isfinite(loss):
-            self._total += loss
-            self._count += 1
-
-    def result(self, device: torch.device) -> float:
-        own = torch.tensor([self._total, self._count], device=device)
-        total, count = arrays.sum_over_ranks(own)
-        return (total / count).item()
+_NOT_FINITE = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
+_ABOUT_GENERATION = (
+    "halfstep: the trainer ran the model in float16 to prepare this batch, which healing does not "
+    "cover. If the model overflows, repair it before training, with `halfstep.diagnose` and "
+    "`halfstep.repair`."
+)
 
 
 class TrainerHooks(ScalerView):
@@ -53,10 +43,10 @@ class TrainerHooks(ScalerView):
         super().__init__(guard)
         self._trainer: Any = trainer
         self._precision = MixedPrecision()
-        self._since_log = _MeanLoss()
-        self._overall = _MeanLoss()
         self._is_in_train = False
         self._is_in_pass = False
+        self._loss_options: dict[str, object] = {}  # What the step last gave `compute_loss`.
+        self._logs = TrainerLogs()
 
     def install(self) -> None:
         """Put the hooks on the trainer, for good."""
@@ -65,7 +55,7 @@ class TrainerHooks(ScalerView):
         _patching.wrap_method(trainer, "train", self._train)
         _patching.wrap_method(trainer, "training_step", self._training_step)
         _patching.wrap_method(trainer, "prediction_step", self._call_in_float16)
-        _patching.wrap_method(trainer, "compute_loss", self._call_in_float16)
+        _patching.wrap_method(trainer, "compute_loss", self._compute_loss)
         _patching.wrap_method(trainer, "log", self._log)
         if internals.overrides_prepare_inputs(trainer, transformers.Trainer):
             _patching.wrap_method(trainer, internals.PREPARE_INPUTS, self._prepare_inputs)
@@ -74,8 +64,7 @@ class TrainerHooks(ScalerView):
 
     def _train(self, train: _Method, *args: object, **kwargs: object) -> object:
         self.guard.abandon_step()
-        self._since_log = _MeanLoss()
-        self._overall = _MeanLoss()
+        self._logs = TrainerLogs()
         _precision.record(self._trainer.model)
         handler = self._trainer.callback_handler
         on_step_end = functools.partial(self._on_step_end, handler.on_step_end)
@@ -106,15 +95,24 @@ class TrainerHooks(ScalerView):
         with self._in_float16(model):
             return method(model, *args, **kwargs)
 
+    def _compute_loss(
+        self, compute: _Method, model: nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        if self._is_in_pass:  # A diagnosis will need `num_items_in_batch`, and the like.
+            self._loss_options = {k: v for k, v in kwargs.items() if k not in _NOT_FOR_A_DIAGNOSIS}
+        return self._call_in_float16(compute, model, *args, **kwargs)
+
     def _training_step(
         self, step: _Method, model: nn.Module, inputs: Any, *args: object, **kwargs: object
     ) -> Tensor:
         """Run one micro-batch. After the last of an update, retry or heal the update if need be."""
 
+        logs = self._logs.for_new_pass()
+
         def run() -> Tensor:
             self._is_in_pass = True
             try:
-                with self._in_float16(model):
+                with self._in_float16(model), self._logs.held(logs):
                     return step(model, inputs, *args, **kwargs)
             finally:
                 self._is_in_pass = False
@@ -133,6 +131,7 @@ class TrainerHooks(ScalerView):
                 self._decide()
         except BaseException:  # The trainer may start anew, with smaller batches.
             guard.abandon_step()
+            self._logs.drop_held()
             raise
         if not self._is_in_train:
             guard.end_step()
@@ -143,29 +142,38 @@ class TrainerHooks(ScalerView):
         recording = self.guard.recording
         if recording is None or not self._is_in_pass:
             return prepare(batch)
-        return recording.prepare_once(functools.partial(prepare, batch))
+
+        def prepare_batch() -> object:
+            try:
+                with self._logs.held(None):
+                    return prepare(batch)
+            except RuntimeError as error:
+                if _NOT_FINITE.search(str(error)):
+                    error.add_note(_ABOUT_GENERATION)
+                raise
+
+        return recording.prepare_once(prepare_batch)
 
     def _decide(self) -> None:
         trainer = self._trainer
         result = self.guard.decide(Subject(trainer.model, self._loss_fn), trainer.optimizer)
         if result is not None:
-            loss = result.logs["loss"].item()
-            self._since_log.add(loss)
-            self._overall.add(loss)
+            self._logs.add_loss(result.logs["loss"].item())
+        self._logs.release_held()
 
     def _loss_fn(self, model: nn.Module, inputs: object) -> object:
         """For a diagnosis. Any override of `_prepare_inputs` has been through the inputs."""
         on_device = internals.prepare_inputs(self._trainer, inputs, transformers.Trainer)
-        return loss_of(self._trainer, model, on_device)
+        with self._logs.held([]):
+            return loss_of(self._trainer, model, on_device, self._loss_options)
 
     def _log(self, log: _Method, logs: dict[str, float], *args: object, **kwargs: object) -> object:
-        device = self._trainer.args.device
-        if "loss" in logs:
-            logs.update(self.guard.logs(), loss=self._since_log.result(device))
-            self._since_log = _MeanLoss()
-        if "train_loss" in logs:
-            logs.update(self.guard.logs(), train_loss=self._overall.result(device))
-        return log(logs, *args, **kwargs)
+        call = functools.partial(log, logs, *args, **kwargs)
+        if self._logs.hold(call):
+            return None
+        if not self._is_in_pass:
+            self._logs.complete(logs, self.guard.logs(), self._trainer.args.device)
+        return call()
 
     # The scaler's methods that Accelerate calls
 

@@ -166,7 +166,8 @@ class Healer:
             self._messages.append(
                 f"float16 has failed on {self._unplanned} batches for which no plan of float32 "
                 "layers was found. They were applied in float32, so none is lost, but each takes "
-                f"several steps' time. Run {advice.diagnose} on one to see why."
+                f"several steps' time, and evaluation in float16 may give NaN. Run "
+                f"{advice.diagnose} on one to see why."
             )
         return result
 

@@ -108,10 +108,10 @@ def children(module: nn.Module) -> dict[str, Any]:
     return dict(module._modules.items())
 
 
-def all_modules(model: nn.Module) -> list[nn.Module]:
+def all_modules(*models: nn.Module) -> list[nn.Module]:
     """What `modules()` gives, in another order. It is faster, because it builds no paths."""
-    found = [model]
-    seen = {id(model), id(None)}
+    found = list({id(model): model for model in models}.values())
+    seen = {id(None), *map(id, found)}
     for module in found:
         for child in module._modules.values():
             if id(child) not in seen:

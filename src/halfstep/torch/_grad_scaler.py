@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import _interrupts, _randomness
+from halfstep import _interrupts
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import DTensor, Group
 from halfstep.core import formats, machine, settings
@@ -19,7 +19,7 @@ from halfstep.core.state import Observation, Scalar
 from halfstep.core.status import Status
 from halfstep.step import program
 from halfstep.step.engine import Logs
-from halfstep.torch import _optimizers, _stock
+from halfstep.torch import _optimizers, _reach, _stock
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._engine import Part, TorchEngine
@@ -276,7 +276,7 @@ class GradScaler(torch.amp.GradScaler):
         """
         if not isinstance(sam, SAM):
             raise TypeError(f"`sam` must be halfstep.SAM(...). Received: sam={sam!r}")
-        generators = _randomness.generators_named_by(loss_fn)
+        generators = _reach.generators_of(loss_fn)
         scope = Scope(model, _optimizers.parameters(optimizer), self._cache, generators=generators)
         before = scope.carried()
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import _interrupts, _randomness
+from halfstep import _interrupts
 from halfstep.core import formats, machine, settings
 from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
@@ -19,7 +19,7 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.step.engine import Batch, StepResult, scaler_logs
 from halfstep.step.healing import HEALED_STEPS
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _precision, _stock
+from halfstep.torch import _optimizers, _precision, _reach, _stock
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
 from halfstep.torch._recorded_step import RecordedStep, redo_in_float32_if_failed
@@ -97,7 +97,7 @@ class Guard:
         if self.recording is None:
             self._check_once(model, optimizer)
             repeats = self.options.repeats_passes
-            generators = _randomness.global_generators([model, *owners]) if repeats else []
+            generators = _reach.global_generators([model, *owners]) if repeats else []
             scope = Scope(model, _optimizers.parameters(optimizer), self._cache, owners, generators)
             self.recording = Recording(scope, repeats)
         recorded = self.recording.begin_pass(batch, run)

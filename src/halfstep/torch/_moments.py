@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halfstep._arrays import torch as arrays
 from halfstep.step.engine import Batch
-from halfstep.torch import _batches, _compat, _copies
+from halfstep.torch import _batches, _compat, _copies, _reach
 from halfstep.torch._attributes import AttributeSnapshot, Edit
 from halfstep.torch._carried import ModelSnapshot, is_plain_leaf
 from halfstep.torch._copies import MutationCache, TensorSnapshot
@@ -26,6 +26,7 @@ class Scope:
         trained: The optimizer's weights. No pass changes them.
         cache: What earlier steps showed of its large tensors.
         owners: Other objects whose methods run in a pass, such as a trainer or a callback.
+            The modules that they hold are in the scope too.
         generators: Random generators that none of those holds.
     """
 
@@ -37,8 +38,9 @@ class Scope:
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
-        """All of the model's. A scope lasts for one step, so they are listed once."""
-        return _compat.all_modules(self.model)
+        """Those of the model and the owners. A scope lasts one step, so they are listed once."""
+        held = [module for owner in self.owners for module in _reach.modules_held_by(owner)]
+        return _compat.all_modules(self.model, *held)
 
     @functools.cached_property
     def devices(self) -> set[torch.device]:
@@ -51,7 +53,8 @@ class Scope:
 
     def attributes(self, whole: bool = False) -> AttributeSnapshot:
         """The Python state, which a skipped step changes once, as an applied one does."""
-        return AttributeSnapshot([*self.modules, *self.owners], whole=whole)
+        others = [owner for owner in self.owners if not isinstance(owner, nn.Module)]
+        return AttributeSnapshot([*self.modules, *others], whole=whole)
 
 
 class Moment:

@@ -1,7 +1,6 @@
 """The trainer: one whole training step."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from halfstep import _randomness
 from halfstep._arrays import torch as arrays
 from halfstep._arrays.torch import Group
 from halfstep.core import checks, formats, settings
@@ -20,7 +18,7 @@ from halfstep.core.sam import SAM
 from halfstep.core.status import Status
 from halfstep.step.engine import Batch, Logs
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _precision, _scaler
+from halfstep.torch import _optimizers, _precision, _reach, _scaler
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
 from halfstep.torch._trainer_step import Recipe, TrainerStep
@@ -136,11 +134,11 @@ class Trainer:
     def _scope(self) -> Scope:
         """What the passes of a step may change."""
         trained = _optimizers.parameters(self.optimizer)
-        if not self._options.repeats_passes:
-            return Scope(self.model, trained, self._cache)
-        generators = _randomness.generators_named_by(self._loss_fn)
-        generators += _randomness.global_generators([self.model])
-        return Scope(self.model, trained, self._cache, _owners_of(self._loss_fn), generators)
+        generators = []
+        if self._options.repeats_passes:
+            generators = _reach.generators_of(self._loss_fn)
+            generators += _reach.global_generators([self.model])
+        return Scope(self.model, trained, self._cache, _reach.owners_of(self._loss_fn), generators)
 
     def _halfstep_subject(self) -> tuple[object, ...]:
         """What `diagnose` is to try."""
@@ -160,16 +158,6 @@ class Trainer:
         repair = functools.partial(_precision.apply, self.model)
         self._supervisor.healer.load_state_dict(state_dict.get("healing"), repair)
         self._scaler.replace(state)
-
-
-def _owners_of(function: Callable[..., object]) -> list[object]:
-    """A loss that is an object, or a method of one, may hold state as the model does."""
-    if isinstance(function, functools.partial):
-        return _owners_of(function.func)
-    owner = getattr(function, "__self__", function)
-    if isinstance(owner, nn.Module):
-        return list(owner.modules())
-    return [] if inspect.isfunction(owner) or inspect.isclass(owner) else [owner]
 
 
 def _as_tensor(log: object) -> Tensor:
