@@ -1,5 +1,7 @@
 """Trainers with steps and losses of their own, under `halfstep.transformers.prepare`."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from support.on_transformers import QUIET, BatchTrainer, make_trainer
 from support.tiny_language import make_llama, make_tokenizer, sentences
 from torch import nn
 
+import halfstep
 from halfstep import Adaptive, Fixed
 from halfstep.transformers import prepare
 
@@ -228,3 +231,153 @@ def test_both_passes_of_a_cached_loss_run_in_float16(tmp_path):
     model[0].auto_model.layers[0].mlp.up_proj.register_forward_hook(note)
     prepare(trainer, rule=Fixed(64)).train()
     assert passes == {(False, torch.float16), (True, torch.float16)}
+
+
+class Regresses(BatchTrainer):
+    """`seen` holds whatever numbers a test compares besides the weights."""
+
+    seen = ()
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return (model(inputs["x"]) - inputs["extras"]["target"]).square().mean()
+
+
+class PreparesInPlace(Regresses):
+    def _prepare_inputs(self, inputs):
+        inputs["extras"]["target"] = inputs["extras"]["target"].add_(2) + 3
+        return inputs
+
+
+class NeedsTheCountOfItems(Regresses):
+    def _get_num_items_in_batch(self, batches, device):
+        return 2 * len(batches)
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return super().compute_loss(model, inputs) / num_items_in_batch
+
+
+class HoldsAModule(Regresses):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.statistics = nn.BatchNorm1d(16)
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.statistics(model(inputs["x"]).detach())
+        self.seen = [self.statistics.running_var.sum().item()]
+        return super().compute_loss(model, inputs)
+
+
+class LogsInItsLoss(Regresses):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        entries = []
+
+        class Listens(transformers.TrainerCallback):
+            def on_log(self, args, state, control, logs, **kwargs):
+                if "own" in logs:
+                    entries.extend([state.global_step, logs["loss"]])
+
+        self.add_callback(Listens())
+        self.entries = lambda: entries
+
+    @property
+    def seen(self):
+        return self.entries()
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        loss = super().compute_loss(model, inputs)
+        self.log({"own": 1, "loss": loss.item()})
+        return loss
+
+
+class ClipsMoreWeightsThanItTrains(Regresses):
+    def __init__(self, model, args, **kwargs):
+        args.max_grad_norm = 0.1
+        kwargs["optimizers"] = (torch.optim.SGD(model.norm.parameters(), 0.01), None)
+        super().__init__(model, args, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:Step [0-9]+. halfstep repaired")
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize(
+    "cls",
+    [
+        PreparesInPlace,
+        NeedsTheCountOfItems,
+        HoldsAModule,
+        LogsInItsLoss,
+        ClipsMoreWeightsThanItTrains,
+    ],
+)
+def test_a_subclass_that_is_retried_and_repaired_ends_as_in_float32(cls, accumulation, tmp_path):
+    def trainer():
+        sizes = [1.0, 1.0, TOO_LARGE, 1.0, TOO_LARGE, 1.0]
+        model = Encoder(normalizes=True)
+        return trainer_of(cls, model, sizes, tmp_path, gradient_accumulation_steps=accumulation)
+
+    half = prepare(trainer(), rule=Adaptive(2.0**26), heal=True)
+    full = trainer()
+    assert_alike(update(half), update(full))
+    assert list(half.seen) == pytest.approx(list(full.seen), rel=0.01)
+    status = half.accelerator.scaler.status()
+    assert status.retried_steps > 0
+    assert (status.healed_steps, status.skipped_steps) == (1, 0)
+
+
+def test_a_diagnosis_gives_the_loss_its_count_of_items(tmp_path):
+    trainer = trainer_of(NeedsTheCountOfItems, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+    assert "linear" in halfstep.diagnose(trainer).float32_layers
+
+
+@pytest.mark.filterwarnings("ignore:Step [0-9]+. halfstep repaired")
+def test_each_new_model_of_a_trainer_is_repaired(tmp_path):
+    trainer = trainer_of(Regresses, Encoder(normalizes=True), [TOO_LARGE] * 3, tmp_path)
+    trainer.model_init = lambda: Encoder(normalizes=True)
+    prepare(trainer, rule=Fixed(64), heal=True)
+    trainer.train()
+    trainer.train()
+    assert trainer.accelerator.scaler.status().healed_steps == 2
+
+
+def test_nan_that_the_trainer_put_in_the_inputs_is_not_blamed_on_the_data(tmp_path):
+    class HasAReference(Regresses):
+        def _prepare_inputs(self, inputs):
+            return {**inputs, "extras": {"target": self.model(inputs["x"]).detach() + 1}}
+
+    trainer = trainer_of(HasAReference, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+    with pytest.warns(RuntimeWarning, match="The trainer made these inputs") as caught:
+        prepare(trainer, heal=True).train()
+    assert not any("float32 too" in str(warning.message) for warning in caught)
+
+
+def test_an_error_of_sampling_in_float16_says_so(tmp_path):
+    class Samples(Regresses):
+        def _prepare_inputs(self, inputs):
+            torch.multinomial(self.model(inputs["x"]).softmax(1), 1)
+            return inputs
+
+    trainer = trainer_of(Samples, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+    with pytest.raises(RuntimeError, match="ran the model in float16"):
+        prepare(trainer, heal=True).train()
+
+
+def test_a_stall_is_diagnosed_on_the_inputs_as_they_were_prepared(tmp_path):
+    class Prepares(Pops):
+        def _prepare_inputs(self, inputs):
+            return super()._prepare_inputs(inputs)
+
+    trainer = trainer_of(Prepares, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+    with pytest.raises(halfstep.StallError, match="Forward overflow in linear"):
+        prepare(trainer, rule=Adaptive(stall_after=1)).train()
+
+
+def test_an_evaluation_that_is_not_finite_is_told_of(tmp_path):
+    model = make_llama()
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e8
+    ids = torch.arange(1, 5)
+    arguments = transformers.TrainingArguments(tmp_path, **QUIET)
+    trainer = transformers.Trainer(model, arguments)
+    data = [{"input_ids": ids, "labels": ids}]
+    assert math.isfinite(trainer.evaluate(data)["eval_loss"])
+    with pytest.warns(RuntimeWarning, match="'eval_loss' is nan. Evaluation runs in float16"):
+        prepare(trainer).evaluate(data)

@@ -1,7 +1,6 @@
 """Lightning: its private names, each with the reason for it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import _patching
-from halfstep.torch import _batches
+from halfstep.integrations import torchmetrics
 
 
 def loss_in(output: Any, trainer: Trainer) -> Tensor | None:
@@ -76,23 +75,25 @@ def logs_held(
     """Add to `calls` what the module and those callbacks log in the block, and log nothing."""
     log = module.log
 
-    def log_from(hook: str | None, *args: Any, **kwargs: Any) -> None:
-        with running_hook(module, hook):
-            log(*args, **kwargs)
+    def hold(_: object, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        hook = module._current_fx_name
+        # The step may yet change the value, as in `loss += penalty` or `metric.reset()`.
+        as_it_was: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        if isinstance(value, Tensor):
+            value = value.detach().clone()
+        elif torchmetrics.is_metric(value):
+            as_it_was = torchmetrics.bookmark_batch_value(value)
 
-    def hold(_: object, *args: Any, **kwargs: Any) -> None:
-        # The step may yet change a tensor in place, as in `loss += penalty`.
-        args, kwargs = _batches.map_arrays(_copied, (args, kwargs))
-        calls.append(functools.partial(log_from, module._current_fx_name, *args, **kwargs))
+        def call() -> None:
+            with running_hook(module, hook), as_it_was():
+                log(name, value, *args, **kwargs)
+
+        calls.append(call)
 
     with contextlib.ExitStack() as undo:
         for owner in (module, *callbacks):
             undo.enter_context(_patching.method_hooked(owner, "log", hold))
         yield
-
-
-def _copied(array: object) -> object:
-    return array.detach().clone() if isinstance(array, Tensor) else array
 
 
 def loggers_will_write(trainer: Trainer) -> bool:

@@ -33,6 +33,8 @@ def _options_for(trainer: Any, inputs: Any) -> dict[str, object]:
     """What the trainer's own step would give `compute_loss`, if this batch were a whole update."""
     if _COUNT not in inspect.signature(trainer.compute_loss).parameters:
         return {}
+    if trainer.args.world_size > 1:  # Counting is a collective, and one rank may diagnose alone.
+        return {_COUNT: None}
     _, count = trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)
     return {_COUNT: count}
 

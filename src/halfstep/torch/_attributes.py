@@ -12,6 +12,7 @@ import inspect
 import operator
 import pathlib
 import types
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _randomness
+from halfstep.integrations import torchmetrics
 from halfstep.torch import _compat
 
 Edit: TypeAlias = Callable[[], object]
@@ -113,6 +115,9 @@ class AttributeSnapshot:
         if isinstance(owner, nn.Module):
             table = vars(owner)
             values = [table[name] for name in table.keys() - _MACHINERY]
+            if torchmetrics.is_metric(owner):
+                self.copies |= {id(v): (v, list(v)) for v in values if isinstance(v, list)}
+                values = [value for value in values if not isinstance(value, list)]
             buffers, _ = _compat.tables(owner)
             if buffers:
                 self.copies[id(buffers)] = (buffers, dict(buffers))
@@ -198,15 +203,14 @@ def _kind_of(cls: type) -> _Kind:
     return _Kind.OBJECT if cls.__dictoffset__ or _slot_names(cls) else _Kind.OTHER
 
 
-@functools.lru_cache(maxsize=1024)
 def _slot_names(cls: type) -> list[str]:
     tables = [vars(parent) for parent in cls.__mro__ if "__slots__" in vars(parent)]
     return [name for table in tables for name in table if inspect.ismemberdescriptor(table[name])]
 
 
 def _slots_of(value: object) -> dict[str, object]:
-    cls: type = type(value)
-    return {name: getattr(value, name) for name in _slot_names(cls) if hasattr(value, name)}
+    names = _slot_names(type(value))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def _is_small(value: object) -> bool:
@@ -277,6 +281,14 @@ def _reorder(container: dict[Any, Any], keys: list[Any]) -> None:
 
 def _truncate(container: _Container, length: int) -> None:
     """Take back what was added to the end. A set has no end."""
+    if len(container) < length:
+        warnings.warn(
+            f"The training step took items from a {type(container).__name__} of {length:,}, and "
+            "then had to be run again. halfstep does not copy a container of over "
+            f"{_MOST_COPIED:,} items, so they were not put back. Change it outside the step.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     if isinstance(container, set):
         return
     take_last = container.popitem if isinstance(container, dict) else container.pop

@@ -46,7 +46,7 @@ def modules_held_by(owner: object) -> list[nn.Module]:
     """The owner if it is a module, or else those that it holds, such as a teacher or a metric."""
     if isinstance(owner, nn.Module):
         return [owner]
-    values = []
+    values: list[object] = []
     for value in getattr(owner, "__dict__", {}).values():
         if type(value) in (list, tuple, dict) and len(value) <= _MOST_SEARCHED:
             values += value.values() if isinstance(value, dict) else value
