@@ -190,12 +190,12 @@ class _Kind(enum.Enum):
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> _Kind:
+    if _randomness.is_generator(cls):
+        return _Kind.GENERATOR
     if issubclass(cls, _CONTAINERS):
         return _Kind.CONTAINER
     if issubclass(cls, tuple):
         return _Kind.TUPLE
-    if _randomness.is_generator(cls):
-        return _Kind.GENERATOR
     if issubclass(cls, Tensor | np.ndarray):
         return _Kind.ARRAY
     if issubclass(cls, (*_ATOMS, *_CONSTANTS, *_CODE)):
@@ -228,7 +228,8 @@ def _is_record(value: object) -> bool:
     if dataclasses.is_dataclass(value):
         return True
     attributes = [*getattr(value, "__dict__", {}).values(), *_slots_of(value).values()]
-    kinds = map(_kind_of, set(map(type, attributes)))
+    classes: set[type] = set(map(type, attributes))
+    kinds = map(_kind_of, classes)
     return not any(kind is _Kind.OBJECT or kind is _Kind.OTHER for kind in kinds)
 
 
