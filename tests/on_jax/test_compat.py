@@ -182,7 +182,7 @@ def test_moves_and_cheap_operations_have_their_names():
     def cheap(x):
         x = jnp.tanh(-abs(x)) + jax.lax.logistic(x) * jax.lax.erf(x) / jax.lax.erfc(x) - x**3
         x = jnp.where(x.astype(bool), jnp.maximum(x, 0), jnp.minimum(jnp.square(x), 1))
-        return jnp.pad(jnp.concatenate([x, jax.lax.clamp(0.0, x, 1.0)]), 1), jnp.stack([x, x])
+        return jnp.split(jnp.exp(jnp.expm1(jax.lax.clamp(0.0, x, 1.0))).reshape(-1), 2), x > 0
 
     assert names_in(moves, X) <= _operations.MOVES | _operations.JITS
     assert names_in(cheap, X) <= _operations.CHEAP | _operations.JITS

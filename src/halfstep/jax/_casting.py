@@ -1,24 +1,23 @@
 """The policy of mixed precision: the dtype in which each operation of a jaxpr runs."""
 
-import functools
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from halfstep.diagnosis.trace import ROOT
-from halfstep.jax import _compat, _operations
+from halfstep.jax import _compat, _operations, _stretches
 from halfstep.jax._operations import HALVES, Atom, Equation, is_float, is_half
+from halfstep.jax._stretches import Stretch
 from halfstep.jax._walker import Place, Value, Walker, arrays_of, values_of
 
 _FLOAT32 = jnp.dtype("float32")
 _HIGHEST_PRECISION = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
-
-_BIAS_RANKS = (0, 1)
 
 # What a constant most likely was before float16 rounded it to infinity, or to zero.
 _GUESSED_MASK = 1e9
@@ -26,25 +25,6 @@ _GUESSED_EPSILON = 1e-12
 
 _MOVE = "move"  # Stands for the name of any operation that moves or converts values.
 _OPERATIONS_ON_MASKS = ("add", "sub", "mul", _MOVE)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _power(x: jax.Array, exponent: int) -> jax.Array:
-    """`x**exponent`, with a derivative that never forms a power of `x` on its own.
-
-    GELU's cube overflows where its tanh is flat. So the gradient, 0, must meet only `x`.
-    """
-    return x**exponent
-
-
-@_power.defjvp
-def _power_jvp(exponent: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    [x] = primals
-    [tangent] = tangents
-    result = _power(x, exponent)
-    for _ in range(exponent - 1):
-        tangent = tangent * x
-    return result, tangent * exponent
 
 
 def _dtype(value: Value) -> Any:
@@ -60,7 +40,6 @@ class Caster(Walker):
     """
 
     def __init__(self, dtype: Any, float32: Collection[str] = ()) -> None:
-        super().__init__()
         self._half = dtype
         self._float32 = set(float32)
         self.names_met: set[str] = set()  # Every name that was looked up in `float32`.
@@ -79,6 +58,19 @@ class Caster(Walker):
     def carried_dtype(self, dtype: Any) -> Any:
         return _FLOAT32 if self._float32 else dtype
 
+    def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
+        return _stretches.with_activations(jaxpr)
+
+    def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """What a narrowed product gives is widened at once, so all its gradients add up wide."""
+        results = super().equation(eqn, args, place)
+        if not _operations.is_product(eqn) or is_half(eqn.outvars[0]):
+            return results
+        [result] = results
+        if _dtype(result) not in HALVES:
+            return results
+        return [Value(result.cast(_FLOAT32), narrow=result.array)]
+
     def product_dtype(self, eqn: Equation, pinned: bool) -> Any:
         """The dtype that a product's operands are cast to."""
         if pinned:
@@ -93,15 +85,13 @@ class Caster(Walker):
         if _operations.has_products(eqn) or may_be_widened:
             return super().custom(eqn, args, place)
         # It is a function such as ReLU, whose own rule can stay as it is.
-        results = _run_as_written(eqn, args)
-        if not self._stays_half(eqn, args, place) or self.is_pinned(eqn, args, place):
-            return results
-        return [
-            Value(result.cast(self._half)) if is_float(variable) else result
-            for result, variable in zip(results, eqn.outvars, strict=True)
-        ]
+        return _run_as_written(eqn, args)
 
     def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """Only products are narrowed.
+
+        Even a division or a sigmoid has a derivative that float16 gets wrong at ordinary sizes.
+        """
         name = eqn.primitive.name
         pinned = self.is_pinned(eqn, args, place)
         if _operations.is_product(eqn):
@@ -114,29 +104,12 @@ class Caster(Walker):
             return _run_as_written(eqn, args)
         if name in _operations.MOVES or name == "convert_element_type":
             return [args[0].like(array) for array in _move(eqn, args, pinned)]
-        if name == "concatenate" and all(map(_is_float32_bias, args)):
-            # Biases that are joined still count as a bias.
-            return [args[0].like(result.array) for result in _run_in(_FLOAT32, eqn, args)]
         if pinned:
             return _run_in(_FLOAT32, eqn, args)
-        if self._stays_half(eqn, args, place):
-            if name == "integer_pow" and eqn.params["y"] > 2:
-                return [Value(_power(args[0].array, eqn.params["y"]))]
-            return _run_in(self._half, eqn, args)
         if _has_widened_operand(eqn, args):
             # Arithmetic follows its widest operand, so a repaired layer's large values are kept.
             return _run_in(_FLOAT32, eqn, args)
         return _run_as_written(eqn, args)
-
-    def _stays_half(self, eqn: Equation, args: list[Value], place: Place) -> bool:
-        """Whether it is on the way from one product to the next, with at most a bias to narrow."""
-        if self._half is None or not any(place.feeds) or not _operations.is_cheap(eqn):
-            return False
-        pairs = zip(args, eqn.invars, strict=True)
-        floats = [value for value, variable in pairs if is_float(variable)]
-        to_narrow = [value for value in floats if _dtype(value) != self._half]
-        has_half_operand = len(to_narrow) < len(floats)
-        return has_half_operand and all(value.rank in _BIAS_RANKS for value in to_narrow)
 
     def _product(self, eqn: Equation, args: list[Value], pinned: bool) -> list[Value]:
         dtype = self.product_dtype(eqn, pinned)
@@ -167,10 +140,6 @@ class Caster(Walker):
 
 def _would_be_narrowed(product: Equation) -> bool:
     return not is_half(product.invars[0]) and not _operations.asks_for_float32(product)
-
-
-def _is_float32_bias(value: Value) -> bool:
-    return value.rank == 1 and _dtype(value) == _FLOAT32
 
 
 def _has_widened_operand(eqn: Equation, args: list[Value]) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
+import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from halfstep._arrays.jax import PyTree
 from halfstep.jax import _compat, _operations
@@ -21,7 +23,7 @@ def rebuilt(eqn: Equation, walk: Walk) -> Callable[..., list[jax.Array]]:
         with_jvp.defjvp(rules.jvp)
         return with_jvp
     with_vjp = jax.custom_vjp(rules.primal)
-    with_vjp.defvjp(rules.forward, rules.backward)
+    with_vjp.defvjp(rules.forward, rules.backward, symbolic_zeros=True)
     return with_vjp
 
 
@@ -32,10 +34,13 @@ class _WalkedRules:
         self._eqn = eqn
         self._walk = walk
         self._operand_types = [variable.aval for variable in eqn.invars]
+        # The arrays that a `custom_vjp` closes over come first, and its rule says nothing of them.
+        is_vjp = eqn.primitive.name == "custom_vjp_call"
+        self._closed_over = eqn.params["num_consts"] if is_vjp else 0
         self._float_positions = [
             position
             for position, variable in enumerate(eqn.invars)
-            if _operations.is_float(variable)
+            if _operations.is_float(variable) and position >= self._closed_over
         ]
 
     def primal(self, *operands: jax.Array) -> list[jax.Array]:
@@ -48,8 +53,14 @@ class _WalkedRules:
         types = (self._operand_types, self._floats(self._operand_types))
         return self._trace_and_walk(original_rule, types, (operands, self._floats(tangents)))
 
-    def forward(self, *operands: jax.Array) -> tuple[list[jax.Array], PyTree]:
+    def forward(self, *primals: CustomVJPPrimal) -> tuple[list[jax.Array], PyTree]:
         """The residuals are just the operands."""
+        if any(primal.perturbed for primal in primals[: self._closed_over]):
+            raise TypeError(
+                "A `jax.custom_vjp` function closes over a value that is being differentiated, "
+                "and its rule gives no gradient for that. Pass the value as an argument."
+            )
+        operands = tuple(primal.value for primal in primals)
         return self.primal(*operands), operands
 
     def backward(self, operands: PyTree, cotangents: PyTree) -> PyTree:
@@ -61,6 +72,7 @@ class _WalkedRules:
 
         cotangent_types = [variable.aval.to_tangent_aval() for variable in self._eqn.outvars]
         types = (self._operand_types, cotangent_types)
+        cotangents = [_instantiated(cotangent) for cotangent in cotangents]
         gradients = self._trace_and_walk(original_rule, types, (operands, cotangents))
         no_gradients = [None for _ in operands]
         return tuple(self._with_floats(no_gradients, gradients))
@@ -88,3 +100,9 @@ class _WalkedRules:
         closed, result_shapes = jax.make_jaxpr(rule, return_shape=True)(*types)
         results = self._walk(closed, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(result_shapes), results)
+
+
+def _instantiated(cotangent: jax.Array | SymbolicZero) -> jax.Array | np.ndarray:
+    if isinstance(cotangent, SymbolicZero):
+        return np.zeros(cotangent.shape, cotangent.dtype)
+    return cotangent

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 
 from halfstep.jax import _compat
@@ -51,36 +50,35 @@ MOVES = {
 }
 """These move one array's values about, and change none."""
 
-CHEAP = MOVES | {
+CHEAP = {
     "abs",
     "add",
+    "broadcast_in_dim",
     "clamp",
-    "concatenate",
     "convert_element_type",
     "div",
-    "dynamic_update_slice",
     "erf",
     "erfc",
+    "exp",
+    "expm1",
+    "gt",
     "integer_pow",
     "logistic",
     "max",
     "min",
     "mul",
     "neg",
-    "pad",
-    "reduce_window_max",
+    "reshape",
     "select_n",
+    "slice",
+    "split",
     "square",
-    "stack",
     "sub",
     "tanh",
 }
-"""Between two products these stay in half precision. Otherwise their residuals would double."""
+"""What biases, activations and gates are made of. To run these twice costs next to nothing."""
 
 _PRECISIONS_THAT_ALLOW_HALF = (None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
-
-_SMALLEST_MODEST = 2**-10
-_LARGEST_MODEST = 2**7
 
 
 def opened(closed: Closed) -> Any:
@@ -112,22 +110,23 @@ def is_half(variable: Atom) -> bool:
     return is_float(variable) and variable.aval.dtype in HALVES
 
 
-def _summed_axes(dot_general: Equation) -> tuple[int, ...]:
-    """The axes of the left operand that the product sums over."""
+def _terms_of_each_sum(dot_general: Equation) -> int:
     contracting_axes, _batch_axes = dot_general.params["dimension_numbers"]
     left_axes, _right_axes = contracting_axes
-    return left_axes
+    left_shape = dot_general.invars[0].aval.shape
+    return math.prod(left_shape[axis] for axis in left_axes)
 
 
 def is_product(eqn: Equation) -> bool:
     """Whether it is a matrix product or a convolution of floats.
 
-    An outer product does not count: it is cheap, and often that of positions and frequencies.
+    An outer product does not count, however it is spelled: it is cheap, and often that of
+    positions and frequencies.
     """
     name = eqn.primitive.name
     if name not in PRODUCTS or not all(map(is_float, eqn.invars[:2])):
         return False
-    return name != "dot_general" or bool(_summed_axes(eqn))
+    return name != "dot_general" or _terms_of_each_sum(eqn) != 1
 
 
 def products_inside(eqn: Equation) -> Iterator[Equation]:
@@ -142,9 +141,12 @@ def has_products(eqn: Equation) -> bool:
 
 
 def is_cheap(eqn: Equation) -> bool:
-    """Whether it may stay in half precision between two products."""
-    name = eqn.primitive.name
-    return name in CHEAP or (name in CUSTOM and not has_products(eqn))
+    """Whether it is in `CHEAP`, or is a call of a function that is, such as ReLU."""
+    if eqn.effects:
+        return False
+    if eqn.primitive.name in CALLS | CUSTOM:
+        return all(map(is_cheap, opened(body_of(eqn)).eqns))
+    return eqn.primitive.name in CHEAP
 
 
 def asks_for_float32(eqn: Equation) -> bool:
@@ -152,14 +154,6 @@ def asks_for_float32(eqn: Equation) -> bool:
     precision = eqn.params.get("precision")
     precisions = precision if isinstance(precision, tuple) else (precision,)
     return any(each not in _PRECISIONS_THAT_ALLOW_HALF for each in precisions)
-
-
-def is_modest(constant: Any) -> bool:
-    """Whether it is a number that float16 holds with room to spare. Masks and epsilons are not."""
-    if np.ndim(constant) != 0 or not jnp.issubdtype(jnp.result_type(constant), jnp.floating):
-        return False
-    size = abs(float(constant))
-    return size == 0 or _SMALLEST_MODEST <= size <= _LARGEST_MODEST
 
 
 def multiply_adds(product: Equation) -> int:
@@ -171,5 +165,5 @@ def multiply_adds(product: Equation) -> int:
         output_channel_axis = product.params["dimension_numbers"].rhs_spec[0]
         return outputs * math.prod(right_shape) // right_shape[output_channel_axis]
     if product.primitive.name == "dot_general":
-        return outputs * math.prod(left_shape[axis] for axis in _summed_axes(product))
+        return outputs * _terms_of_each_sum(product)
     return outputs * left_shape[-1]

@@ -18,13 +18,14 @@ from halfstep.jax._walker import Place, Value
 
 Function = Callable[..., PyTree]
 
+_FULL_PRECISIONS = ("highest", "float32", "F32_F32_F32")
+
 
 def autocast(fun: Function, *, dtype: Any = jnp.float16, float32: Collection[str] = ()) -> Function:
     """Run a float32 function in mixed precision.
 
-    Products and convolutions run in `dtype`, in the backward pass too, and so do the cheap
-    operations between them. Reductions, normalization, exponentials and losses stay float32, as
-    does a product with `precision="highest"`. The results keep their dtypes.
+    Products and convolutions run in `dtype`, in the backward pass too. All other arithmetic stays
+    float32, as does a product with `precision="highest"`. The results keep their dtypes.
 
     Args:
         fun: A function of any pytrees, or a module. Like `jax.jit`, `autocast` traces it; what is
@@ -79,7 +80,10 @@ class Mixing(NamedTuple):
         @functools.wraps(fun, updated=())
         def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
             traced = Traced(fun, args, kwargs)
-            caster = Caster(self.dtype(traced), self.float32)
+            dtype = self.dtype(traced)
+            if dtype is not None:
+                _warn_of_global_precision()
+            caster = Caster(dtype, self.float32)
             results = evaluate(traced, caster)
             _check_names(self.float32, caster.names_met)
             return traced.finish([jnp.asarray(result) for result in results])
@@ -109,7 +113,7 @@ def carried_plan(fun: Function) -> None:
 def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
     """Run a traced function under `caster`, and cast its results back to their own dtypes."""
     args = [
-        Value(jnp.asarray(array), weight=path, rank=array.ndim)
+        Value(jnp.asarray(array), weight=path)
         for array, path in zip(traced.arrays, traced.weight_paths, strict=True)
     ]
     values = caster.call(traced.closed, args, Place())
@@ -122,6 +126,18 @@ def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
         else:  # A repaired loss may not fit the half precision that it was written in.
             results.append(value.cast(caster.carried_dtype(variable.aval.dtype)))
     return results
+
+
+def _warn_of_global_precision() -> None:
+    precision = jax.config.jax_default_matmul_precision
+    if precision in _FULL_PRECISIONS:
+        warnings.warn(
+            f"jax_default_matmul_precision is {precision!r}, so every product asks for float32, "
+            "and autocast leaves it there. To compute in half precision, remove that setting, and "
+            'give `precision="highest"` to only the products that need it.',
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _check_names(float32: tuple[str, ...], names_met: set[str]) -> None:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from halfstep._arrays.jax import PyTree
-from halfstep.jax import _compat, _custom, _operations
-from halfstep.jax._feeding import Feeding, Flags
+from halfstep.jax import _compat, _custom, _operations, _stretches
 from halfstep.jax._operations import Atom, Closed, Equation
+from halfstep.jax._stretches import Stretch
 
 # A parameter with one of these names belongs to the layer that the rest of its path names.
 _NAMES_WITHIN_A_LAYER = ("kernel", "bias", "weight", "w", "b", "scale", "embedding")
@@ -31,12 +31,17 @@ class Value:
     Attributes:
         array: The array.
         weight: The path of the parameter that it is, even if reshaped or cast.
-        rank: If it is an argument or a modest constant, its rank before any broadcasting.
+        narrow: The result of a product in half precision, if `array` was widened from that.
     """
 
     array: Any
     weight: str | None = None
-    rank: int | None = None
+    narrow: Any = None
+
+    @property
+    def narrowest(self) -> Any:
+        """The values, in the least memory."""
+        return self.array if self.narrow is None else self.narrow
 
     def cast(self, dtype: Any) -> Any:
         """The array in that dtype."""
@@ -53,8 +58,7 @@ class Value:
 
     def like(self, array: Any) -> "Value":
         """The value for `array`, which is this one inside another trace, or one row of it."""
-        rank = None if self.rank is None else min(self.rank, jnp.ndim(array))
-        return Value(array, self.weight, rank)
+        return Value(array, self.weight)
 
 
 def arrays_of(values: Iterable[Value]) -> list[jax.Array]:
@@ -81,7 +85,6 @@ class Place(NamedTuple):
 
     scopes: tuple[str, ...] = ()
     caller: Equation = None  # The user's call, inside a function of JAX's own.
-    feeds: Flags = ()  # For each result, whether cheap operations lead it to a product.
     steps: tuple[int, ...] = ()  # Of the loops around it, where those are run step by step.
 
     def name(self, eqn: Equation, args: Sequence[Value]) -> str:
@@ -110,9 +113,6 @@ class Walker:
     repeat: Callable[..., PyTree] = staticmethod(jax.lax.while_loop)
     sweep: Callable[..., PyTree] = staticmethod(jax.lax.scan)
 
-    def __init__(self) -> None:
-        self._feeding = Feeding()
-
     def operation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Evaluate an equation that has no body, or whose body is not walked."""
         return values_of(_compat.bind(eqn, arrays_of(args)))
@@ -133,32 +133,56 @@ class Walker:
 
     def call(self, closed: Closed, args: Sequence[Value], place: Place) -> list[Value]:
         """Evaluate a jaxpr, with its own constants."""
-        constants = [Value(x, rank=jnp.ndim(x)) for x in getattr(closed, "consts", ())]
+        constants = values_of(getattr(closed, "consts", ()))
         return self.walk(_operations.opened(closed), [*constants, *args], place)
 
     def walk(self, jaxpr: Any, inputs: Sequence[Value], place: Place) -> list[Value]:
         """Evaluate a jaxpr, given its constants and then its arguments."""
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
-        feeding = self._feeding.variables(jaxpr, place.feeds)
         last_use = _last_uses(jaxpr)
+        for stretch in self.stretches(jaxpr):
+            if any(values[atom].narrow is not None for atom in stretch.products):
+                self._evaluate_twice(stretch, values, place)
+            else:
+                for eqn in stretch.eqns:
+                    self._evaluate(eqn, values, place)
+            for eqn in stretch.eqns:
+                for atom in eqn.invars:  # Outside `jit`, these hold memory.
+                    if isinstance(atom, core.Var) and last_use[atom] is eqn:
+                        values.pop(atom, None)
+        return [_read(atom, values) for atom in jaxpr.outvars]
 
-        def read(atom: Atom) -> Value:
-            if isinstance(atom, core.Literal):
-                return Value(atom.val, rank=0 if _operations.is_modest(atom.val) else None)
-            return values[atom]
+    def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
+        """The jaxpr's equations, in the groups in which they are evaluated."""
+        return _stretches.one_by_one(jaxpr.eqns)
 
-        for eqn in jaxpr.eqns:
-            feeds = tuple(variable in feeding for variable in eqn.outvars)
-            here = place._replace(scopes=(*place.scopes, *_layer_scopes(eqn)), feeds=feeds)
-            name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            traceback = (place.caller or eqn).source_info.traceback
-            with source_info_util.user_context(traceback, name_stack=name_stack):
-                results = self.equation(eqn, [read(atom) for atom in eqn.invars], here)
-            values.update(zip(eqn.outvars, results, strict=True))
-            for atom in eqn.invars:  # Outside `jit`, these hold memory.
-                if isinstance(atom, core.Var) and last_use[atom] is eqn:
-                    values.pop(atom, None)
-        return [read(atom) for atom in jaxpr.outvars]
+    def _evaluate(self, eqn: Equation, values: dict[Atom, Value], place: Place) -> None:
+        """Add the equation's results to `values`."""
+        here = place._replace(scopes=(*place.scopes, *_layer_scopes(eqn)))
+        name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        traceback = (place.caller or eqn).source_info.traceback
+        with source_info_util.user_context(traceback, name_stack=name_stack):
+            results = self.equation(eqn, [_read(atom, values) for atom in eqn.invars], here)
+        values.update(zip(eqn.outvars, results, strict=True))
+
+    def _evaluate_twice(self, stretch: Stretch, values: dict[Atom, Value], place: Place) -> None:
+        """Evaluate the stretch in a checkpoint, to which its products' results are given narrow."""
+        inner: dict[Atom, Value] = {}
+
+        def run(products: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
+            for atom, array in zip(stretch.products, products, strict=True):
+                inner[atom] = Value(array.astype(values[atom].array.dtype))
+            for atom, array in zip(stretch.operands, operands, strict=True):
+                inner[atom] = values[atom].like(array)
+            for eqn in stretch.eqns:
+                self._evaluate(eqn, inner, place)
+            return [inner[atom].array for atom in stretch.results]
+
+        products = [values[atom].narrowest for atom in stretch.products]
+        operands = [values[atom].array for atom in stretch.operands]
+        results = jax.checkpoint(run)(products, operands)
+        for atom, array in zip(stretch.results, results, strict=True):
+            values[atom] = inner[atom].like(array)
 
     def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Hand the equation to the method for its kind."""
@@ -235,16 +259,15 @@ class Walker:
         """Walk a `while_loop`. Its operands are the test's constants, the body's, and the carry."""
         body_start = eqn.params["cond_nconsts"]
         carry_start = body_start + eqn.params["body_nconsts"]
-        inside = place._replace(feeds=())
 
         def test(carry: list[jax.Array]) -> jax.Array:
             given = [*_fresh(args[:body_start]), *values_of(carry)]
-            [goes_on] = self.call(eqn.params["cond_jaxpr"], given, inside)
+            [goes_on] = self.call(eqn.params["cond_jaxpr"], given, place)
             return goes_on.array
 
         def body(carry: list[jax.Array]) -> list[jax.Array]:
             given = [*_fresh(args[body_start:carry_start]), *values_of(carry)]
-            results = self.call(eqn.params["body_jaxpr"], given, inside)
+            results = self.call(eqn.params["body_jaxpr"], given, place)
             return self.carried(results, eqn.outvars)
 
         first_carry = self.carried(args[carry_start:], eqn.outvars)
@@ -256,11 +279,10 @@ class Walker:
         constants = args[:start]
         stacks = args[stop:]
         carry_variables = eqn.invars[start:stop]
-        feeds = self._feeding.results_of_scan_body(eqn, place.feeds)
 
         def body(carry: list[jax.Array], rows: list[jax.Array], *step: int) -> PyTree:
             given = [*_fresh(constants), *values_of(carry), *_values_like(stacks, rows)]
-            inside = place._replace(feeds=feeds, steps=place.steps + step)
+            inside = place._replace(steps=place.steps + step)
             results = self.call(eqn.params["jaxpr"], given, inside)
             new_carry = self.carried(results[: len(carry)], carry_variables)
             return new_carry, arrays_of(results[len(carry) :])
@@ -272,7 +294,7 @@ class Walker:
 
     def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Walk a function with its own derivative. That is walked too, once it is needed."""
-        inside = place.within(eqn, args)._replace(feeds=())
+        inside = place.within(eqn, args)
 
         def walk(closed: Closed, arrays: Sequence[jax.Array]) -> list[jax.Array]:
             primals = _values_like(args, arrays[: len(args)])
@@ -282,6 +304,10 @@ class Walker:
 
         function = _custom.rebuilt(eqn, walk)
         return values_of(function(*self.carried(args, eqn.invars)))
+
+
+def _read(atom: Atom, values: dict[Atom, Value]) -> Value:
+    return Value(atom.val) if isinstance(atom, core.Literal) else values[atom]
 
 
 def _last_uses(jaxpr: core.Jaxpr) -> dict[Atom, Equation]:

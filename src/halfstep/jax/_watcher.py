@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import re
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend import core
 from jax.typing import DTypeLike
 
 from halfstep._arrays import jax as arrays
@@ -17,8 +17,9 @@ from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis import lines
 from halfstep.diagnosis.ranges import measure
 from halfstep.diagnosis.trace import ROOT, Event, Layer, Site, Trace
-from halfstep.jax import _compat, _operations
+from halfstep.jax import _compat, _operations, _stretches
 from halfstep.jax._casting import Caster
+from halfstep.jax._stretches import Stretch
 from halfstep.jax._walker import Equation, Place, Value
 
 _Arrays = list[jax.Array]
@@ -147,9 +148,10 @@ class Watcher(Caster):
         self._tree = tree
         self._trace = trace
         self._unwatched = Caster(dtype, float32)
-        self._autocasts = dtype is not None
-        # GELU's cube may overflow under autocast, and does no harm on its way to the tanh.
-        self._cubes = weakref.WeakSet[Value]()
+
+    def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
+        """A checkpoint would hide the values."""
+        return _stretches.one_by_one(jaxpr.eqns)
 
     def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         return self.call(eqn.params["jaxpr"], args, place)
@@ -189,24 +191,16 @@ class Watcher(Caster):
         tapped_args = [self._tapped(entry, value, bool(products)) for value in args]
         results = run(eqn, tapped_args, place)
 
-        if self._gives_a_cube(eqn, args):
-            self._cubes.update(results)
         for product in products:
             dtype = self.product_dtype(product, self.is_pinned(eqn, args, place))
             self._trace.count_product(_operations.multiply_adds(product), dtype == jnp.float16)
         leaving = self._trace.leave(path)
         return [self._tapped(leaving, value, bool(products)) for value in results]
 
-    def _gives_a_cube(self, eqn: Equation, args: list[Value]) -> bool:
-        """Whether it cubes a value under autocast, or adds to or multiplies such a cube."""
-        if self._autocasts and eqn.params.get("y") == 3:
-            return True
-        return eqn.primitive.name in ("add", "mul") and any(arg in self._cubes for arg in args)
-
     def _tapped(self, event: Event, value: Value, of_product: bool) -> Value:
         """The same value, which now adds its range and that of its gradient to the event."""
         is_float = isinstance(value.array, jax.Array) and is_float_array(value.array)
-        if not is_float or value in self._cubes:
+        if not is_float:
             return value
         on_value = functools.partial(_record_value, event)
         on_gradient = functools.partial(_record_gradient, event, len(event.values), of_product)
