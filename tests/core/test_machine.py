@@ -62,6 +62,7 @@ def test_skips_and_stalls_follow_their_definitions(rule, run):
         assert state.scale <= before.scale if bad else state.scale >= before.scale
 
 
+@pytest.mark.filterwarnings("ignore::halfstep.SkipWarning")
 @given(rules(), runs)
 def test_polling_raises_on_the_very_step_of_a_stall(rule, run):
     watch = StallMonitor()

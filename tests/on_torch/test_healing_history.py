@@ -3,6 +3,7 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support import messages
@@ -118,12 +119,14 @@ def test_gradients_that_fail_in_float32_too_are_named_as_the_reason_for_a_skip()
 
 def test_an_error_after_the_optimizer_has_stepped_leaves_the_step_counted():
     def writes_to_a_table(model, batch):
-        model.table.mul_(batch["factor"])
+        if "factor" in batch:
+            model.table.mul_(batch["factor"])
         return distance_and_penalty(model, batch)
 
     trainer = make_trainer(writes_to_a_table, retries=2, heal=False)
-    trainer.model.register_buffer("table", torch.ones(2**17))
-    trainer.step(ORDINARY | {"factor": 1.0})  # The table seems constant, so it is not copied again.
+    # Memory that NumPy shares is not copied until it has been seen to change.
+    trainer.model.register_buffer("table", torch.from_numpy(np.ones(2**17, "float32")))
+    trainer.step(ORDINARY)
     before = trainer.model[0].weight.clone()
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="wrote NaN"):
         trainer.step(ORDINARY | {"factor": math.nan})

@@ -129,7 +129,7 @@ def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
 
 
 def _warn_of_global_precision() -> None:
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.config.values["jax_default_matmul_precision"]
     if precision in _FULL_PRECISIONS:
         warnings.warn(
             f"jax_default_matmul_precision is {precision!r}, so every product asks for float32, "

@@ -75,7 +75,9 @@ class AttributeSnapshot:
         self._whole = whole
         self._seen: set[int] = set()  # Many modules hold the same config.
         for owner in owners:
-            self._note_levels(self._note_attributes(owner), _DEPTH, _is_record)
+            values = self._note_attributes(owner)
+            if values:
+                self._note_levels(values, _DEPTH, _is_record)
         for batch in batches:
             self._note_levels([batch], _DEPTH_IN_BATCH, _is_small)
 
@@ -114,7 +116,7 @@ class AttributeSnapshot:
         """Copy the owner's attributes, and return the values that may hold more state."""
         if isinstance(owner, nn.Module):
             table = vars(owner)
-            values = [table[name] for name in table.keys() - _MACHINERY]
+            values = [value for name, value in table.items() if name not in _MACHINERY]
             if torchmetrics.is_metric(owner):
                 self.copies |= {id(v): (v, list(v)) for v in values if isinstance(v, list)}
                 values = [value for value in values if not isinstance(value, list)]
@@ -192,6 +194,7 @@ class _Kind(enum.Enum):
 def _kind_of(cls: type) -> _Kind:
     if _randomness.is_generator(cls):
         return _Kind.GENERATOR
+    has_attributes = cls.__dictoffset__ or _slot_names(cls)
     if issubclass(cls, _CONTAINERS):
         return _Kind.CONTAINER
     if issubclass(cls, tuple):
@@ -200,16 +203,18 @@ def _kind_of(cls: type) -> _Kind:
         return _Kind.ARRAY
     if issubclass(cls, (*_ATOMS, *_CONSTANTS, *_CODE)):
         return _Kind.CONSTANT
-    return _Kind.OBJECT if cls.__dictoffset__ or _slot_names(cls) else _Kind.OTHER
+    return _Kind.OBJECT if has_attributes else _Kind.OTHER
 
 
+@functools.lru_cache(maxsize=1024)
 def _slot_names(cls: type) -> list[str]:
     tables = [vars(parent) for parent in cls.__mro__ if "__slots__" in vars(parent)]
     return [name for table in tables for name in table if inspect.ismemberdescriptor(table[name])]
 
 
 def _slots_of(value: object) -> dict[str, object]:
-    names = _slot_names(type(value))
+    cls: type = type(value)
+    names = _slot_names(cls)
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 

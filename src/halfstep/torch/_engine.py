@@ -14,7 +14,7 @@ from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.state import Scalar
 from halfstep.step.engine import Batch, Differentiate, Engine, Logs, Pass
-from halfstep.torch import _compat, _optimizers
+from halfstep.torch import _compat
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
 
@@ -62,8 +62,8 @@ class TorchEngine(Engine):
         self._backward = backward
         self._group = group
         self._repeated = repeated
-        self._parameters = _optimizers.parameters(optimizer)
-        self._device = _optimizers.main_device(optimizer)
+        self._parameters = scope.trained
+        self._device = scope.main_device
 
     def begin_attempt(self) -> None:
         self._optimizer.zero_grad()

@@ -156,7 +156,7 @@ class Guard:
             )
         has_lost_loss = self.options.heal and step.find_lost_losses()
         if losses or has_lost_loss:
-            self.scaler.store.scale_on(_optimizers.main_device(optimizer))
+            self.scaler.store.scale_on(self.recording.scope.main_device)
             result = self.supervisor.run(step)
             self._step = step
         else:

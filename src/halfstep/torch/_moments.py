@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halfstep._arrays import torch as arrays
 from halfstep.step.engine import Batch
-from halfstep.torch import _batches, _compat, _copies, _reach
+from halfstep.torch import _batches, _compat, _copies, _optimizers, _reach
 from halfstep.torch._attributes import AttributeSnapshot, Edit
 from halfstep.torch._carried import ModelSnapshot, is_plain_leaf
 from halfstep.torch._copies import MutationCache, TensorSnapshot
@@ -46,6 +46,11 @@ class Scope:
     def devices(self) -> set[torch.device]:
         """Those whose default generators it draws from."""
         return {weight.device for weight in self.trained}
+
+    @functools.cached_property
+    def main_device(self) -> torch.device:
+        """Where the step's own scalars are kept."""
+        return _optimizers.main_device_of(self.trained)
 
     def carried(self) -> ModelSnapshot:
         """The part that a skipped step rolls back."""

@@ -12,7 +12,7 @@ from halfstep._errors import is_out_of_memory
 from halfstep.core.settings import StepOptions
 from halfstep.step import program
 from halfstep.step.engine import Batch, Logs, Pass, StepResult
-from halfstep.torch import _compat, _lockstep, _optimizers
+from halfstep.torch import _compat, _lockstep
 from halfstep.torch._engine import Part, TorchEngine, TorchSnapshot
 from halfstep.torch._moments import Moment
 from halfstep.torch._recording import Recording
@@ -104,8 +104,7 @@ class RecordedStep(TorchStep):
         passes = enumerate(self._recording.passes)
         first, *rest = [self._share(number, recorded.loss) for number, recorded in passes]
         loss = sum(rest, first)
-        weights = _optimizers.parameters(self._optimizer)
-        return Pass(weights, {"loss": loss}, arrays.is_finite(loss).to(self._device))
+        return Pass(self._scope.trained, {"loss": loss}, arrays.is_finite(loss).to(self._device))
 
     def _replay(self, part: Part) -> Logs:
         return {"loss": self._share(part.data, self._recording.replay(part.data))}
@@ -140,7 +139,7 @@ def redo_in_float32_if_failed(recording: Recording, ranks: arrays.Group) -> None
     still counts as failed, and is healed as a whole once it is complete.
     """
     model = recording.scope.model
-    device = _optimizers.main_device_of(recording.scope.trained)
+    device = recording.scope.main_device
     loss = recording.passes[-1].loss
     if arrays.are_finite([torch.zeros((), device=device) if loss is None else loss], ranks):
         return

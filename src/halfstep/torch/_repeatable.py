@@ -20,7 +20,7 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe, Trace
 from halfstep.step.engine import Batch, StepResult
 from halfstep.step.repeatable import RepeatableCall, RepeatableStep, Undo
-from halfstep.torch import _batches, _compat, _lockstep, _operations, _optimizers, _precision
+from halfstep.torch import _batches, _compat, _lockstep, _operations, _precision
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
 from halfstep.torch._probe import ModelProbe
 from halfstep.torch._scaler import Scaler
@@ -104,7 +104,7 @@ class TorchStep(RepeatableStep):
         self._scaler.store.write(state)
 
     def weights_are_finite(self) -> bool:
-        return arrays.are_finite(_optimizers.parameters(self._optimizer), self._scaler.ranks)
+        return arrays.are_finite(self._scope.trained, self._scaler.ranks)
 
     def look_for_trouble(self, monitor: StallMonitor) -> None:
         """The scaler asks its monitor, since only it knows when that would be a wait."""
@@ -140,7 +140,7 @@ class TorchStep(RepeatableStep):
 
     @property
     def _device(self) -> torch.device:
-        return _optimizers.main_device(self._optimizer)
+        return self._scope.main_device
 
     def gather(self, value: T) -> list[T]:
         return arrays.gather(value, self._scaler.ranks, self._device)
