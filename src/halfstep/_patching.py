@@ -76,8 +76,8 @@ class _Hooked(functools.partial[object]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         [method] = self.args
-        if inspect.ismethod(method):  # Its own pickle would look the name up, and find this again.
-            return functools.partial, (method.__func__, method.__self__)
+        if inspect.ismethod(method):  # It is looked up before the copy has any attributes.
+            return getattr, (method.__self__, method.__name__)
         return functools.partial, (method,)
 
 

@@ -163,6 +163,23 @@ def test_a_custom_rule_may_close_over_an_array(loss):
     assert 0 < error(gradient(autocast(loss), weights), gradient(loss, weights)) < 0.01
 
 
+def test_the_forward_rule_of_an_activation_runs_once():
+    calls = []
+
+    @jax.custom_vjp
+    def watched(x):
+        return x
+
+    def forward(x):
+        jax.debug.callback(calls.append, x)
+        return x, None
+
+    watched.defvjp(forward, lambda _, gradient: (gradient,))
+    jax.grad(autocast(lambda weights: jnp.tanh(watched(weights @ weights)).sum()))(jnp.eye(2))
+    jax.effects_barrier()
+    assert len(calls) == 1
+
+
 def test_a_custom_rule_that_closes_over_a_weight_is_refused():
     with pytest.raises(TypeError, match="closes over a value that is being differentiated"):
         jax.grad(autocast(lambda weights: rotated(weights, weights + 1)))(jnp.eye(4))

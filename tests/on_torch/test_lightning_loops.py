@@ -67,6 +67,12 @@ class ReadsOutputs(Module):
         self.seen.append(outputs["loss"].item())
 
 
+class DropsANanLoss(ReadsOutputs):
+    def training_step(self, x, batch_idx):
+        loss = super().training_step(x, batch_idx)
+        return loss if loss.isfinite() else None
+
+
 class CarriesStateThroughAHook(Module):
     """As truncated backpropagation through time does."""
 
@@ -106,6 +112,15 @@ class HasALongHistory(HasAMetricOfLists):
     history = 1100
 
 
+class LogsInBackward(Module):
+    def backward(self, loss):
+        self.log("step", float(self.trainer.fit_loop.total_batch_idx))
+        loss.backward()
+
+    def on_train_batch_end(self, *args):
+        self.seen.append(self.trainer.callback_metrics["step"].item())
+
+
 class StopsAtNan(Module):
     def training_step(self, x, batch_idx):
         loss = super().training_step(x, batch_idx)
@@ -129,9 +144,11 @@ class ReusesABuffer(Module):
     "cls",
     [
         ReadsOutputs,
+        DropsANanLoss,
         CarriesStateThroughAHook,
         HasAMetricOfLists,
         HasALongHistory,
+        LogsInBackward,
         StopsAtNan,
         ReusesABuffer,
     ],
@@ -188,6 +205,35 @@ def test_a_healthy_run_is_left_as_it_is(cls, options):
     assert_trains_as_in_float32(cls, [1.0] * 3, Precision(rule=Fixed(64), **options))
 
 
+def test_a_copy_that_was_made_during_fit_can_be_trained():
+    copies = []
+
+    class Copies(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            copies.append(copy.deepcopy(module))
+
+    fit(Module(), batches([1.0]), healing(), callbacks=[Copies()])
+    assert torch.equal(update(copies[0], [1.0], None), update(Module(), [1.0], None))
+
+
+def test_gradients_that_a_hook_makes_for_other_weights_are_left_alone():
+    class HasAProbe(Module):
+        def __init__(self):
+            super().__init__()
+            self.probe = nn.Parameter(torch.zeros(()))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net.parameters(), 0.02)
+
+        def on_train_batch_end(self, *args):
+            self.probe.backward()
+            self.seen.append(self.probe.grad.item())
+
+    assert_trains_as_in_float32(
+        HasAProbe, [1.0, TOO_LARGE, 1.0], healing(), accumulate_grad_batches=3
+    )
+
+
 @pytest.mark.parametrize("heal", [False, True])
 def test_the_micro_batches_of_an_epoch_that_was_cut_short_are_dropped(heal):
     class CutsShort(Module):
@@ -198,6 +244,17 @@ def test_the_micro_batches_of_an_epoch_that_was_cut_short_are_dropped(heal):
     sizes = [1.0, 1.0, TOO_LARGE, 1.0]
     assert_trains_as_in_float32(CutsShort, sizes, plugin, accumulate_grad_batches=2, max_epochs=2)
     assert plugin.status().skipped_steps == 0
+
+
+def test_a_closure_that_is_run_twice_is_warned_of():
+    class RunsTwice(Module):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            closure()
+            optimizer.zero_grad()
+            optimizer.step(closure=closure)
+
+    with pytest.warns(RuntimeWarning, match="runs its closure more than once"):
+        assert_trains_as_in_float32(RunsTwice, [1.0, 1.0], healing())
 
 
 def test_the_batch_size_finder_goes_on_after_running_out_of_memory(tmp_path):

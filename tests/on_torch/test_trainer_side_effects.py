@@ -91,6 +91,29 @@ class CriterionInAClosure(Case):
         return self.criterion.buffers()
 
 
+class CriterionInAListOfADecoratedHelper(CriterionInAClosure):
+    def loss_fn(self):
+        def helper(outputs, *, criteria=(self.criterion,)):
+            return sum(criterion(outputs) for criterion in criteria)
+
+        @torch.enable_grad()
+        def loss_fn(model, x):
+            return distance(helper(model(x)) * x[:, :2].sign())
+
+        return loss_fn
+
+
+class ScriptedCriterion(CriterionInAClosure):
+    def __init__(self):
+        super().__init__()
+        with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
+            self.criterion = torch.jit.script(self.criterion)
+
+    def loss_fn(self):
+        criterion = self.criterion
+        return lambda model, x: distance(criterion(model(x).float()) * x[:, :2].sign())
+
+
 class MethodOfAnObject(Case):
     def __init__(self):
         super().__init__()
@@ -168,6 +191,8 @@ def changes_in_training(cls, **options):
         MomentumEncoder,
         AverageThatWasNeverFrozen,
         CriterionInAClosure,
+        CriterionInAListOfADecoratedHelper,
+        ScriptedCriterion,
         MethodOfAnObject,
         GlobalGeneratorOfAHelper,
         BatchWithSlots,
@@ -227,3 +252,25 @@ def test_a_batch_that_float32_cannot_hold_or_split_is_skipped():
         trainer.step({"nodes": torch.randn(16, 8) * TOO_LARGE, "edges": torch.zeros(2, 40)})
     assert trainer.status().skipped_steps == 1
     assert "float32 runs out of memory" in str(caught[-1].message)
+
+
+@pytest.mark.parametrize("size", [1.0, TOO_LARGE])
+def test_a_graph_that_was_built_before_a_step_can_be_used_after_it(size):
+    """A GAN's generator runs forward, then the critic is trained, and then the generator."""
+
+    def gradient(trains_the_critic):
+        torch.manual_seed(0)
+        generator = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
+        critic = network()
+
+        def loss_fn(model, x):
+            return distance(model(x)) * generator.training
+
+        fake = generator(torch.randn(16, 8))
+        if trains_the_critic:
+            optimizer = torch.optim.SGD(critic.parameters())
+            Trainer(loss_fn, critic, optimizer, heal=True).step(fake.detach() * size)
+        distance(fake).backward()
+        return generator[0].weight.grad
+
+    assert torch.equal(gradient(trains_the_critic=True), gradient(trains_the_critic=False))

@@ -256,6 +256,13 @@ class NeedsTheCountOfItems(Regresses):
         return super().compute_loss(model, inputs) / num_items_in_batch
 
 
+class GivesTheCountByPosition(NeedsTheCountOfItems):
+    def training_step(self, model, inputs, num_items_in_batch):
+        loss = self.compute_loss(model, inputs, False, num_items_in_batch)
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
 class HoldsAModule(Regresses):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -278,6 +285,7 @@ class LogsInItsLoss(Regresses):
                     entries.extend([state.global_step, logs["loss"]])
 
         self.add_callback(Listens())
+        self.entry = {}
         self.entries = lambda: entries
 
     @property
@@ -286,7 +294,8 @@ class LogsInItsLoss(Regresses):
 
     def compute_loss(self, model, inputs, *args, **kwargs):
         loss = super().compute_loss(model, inputs)
-        self.log({"own": 1, "loss": loss.item()})
+        self.entry.update(own=1, loss=loss.item())
+        self.log(self.entry)
         return loss
 
 
@@ -304,6 +313,7 @@ class ClipsMoreWeightsThanItTrains(Regresses):
     [
         PreparesInPlace,
         NeedsTheCountOfItems,
+        GivesTheCountByPosition,
         HoldsAModule,
         LogsInItsLoss,
         ClipsMoreWeightsThanItTrains,

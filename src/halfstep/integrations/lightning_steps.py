@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,12 @@ _Method = Callable[..., Any]
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
 _ZERO_GRAD_HOOK = "on_before_zero_grad"
+
+_CLOSURE_RUN_TWICE = (
+    "`optimizer_step` runs its closure more than once. A step that `retries` or `heal` runs again "
+    "adds up the gradients of those runs, and leaves out whatever `optimizer_step` did between "
+    "them, so its update may be wrong. Leave out both options."
+)
 
 
 @dataclasses.dataclass
@@ -92,6 +99,8 @@ class AutomaticSteps:
             return step(*args, **kwargs)
         if self._guard.phase is Phase.IN_PASS:  # The module's `optimizer_step` calls it again.
             self._end_pass(is_last=False)
+            if self._guard.options.repeats_passes:
+                warnings.warn(_CLOSURE_RUN_TWICE, RuntimeWarning, stacklevel=1)
         if self._guard.phase is not Phase.BETWEEN_PASSES:
             self._micro_batches = []
         batch = _MicroBatch(args, self._trainer.should_stop)
@@ -99,7 +108,7 @@ class AutomaticSteps:
         optimizer = self._trainer.optimizers[0]
         owners = [self._module, *self._callbacks]
         replay = functools.partial(self._replay, batch)
-        self._guard.begin_pass(model, optimizer, owners, args, replay)
+        self._guard.begin_pass(model, optimizer, owners, args, replay, owns_all_gradients=False)
         self._micro_batches.append(batch)
         self._holding_logs.enter_context(self._logs_held(batch.logs))
         with self._called_by_loop(False):
@@ -171,7 +180,7 @@ class AutomaticSteps:
             loss = internals.loss_in(batch.output, self._trainer)
             self._recording.redo_gap()
             if loss is not None:
-                with self._logs_held(batch.logs):
+                with self._logs_held(batch.logs), internals.running_hook(self._module, "backward"):
                     strategy.backward(loss, self._trainer.optimizers[0])
         batch.loss = None if loss is None else loss.detach()
         batch.was_replayed = True

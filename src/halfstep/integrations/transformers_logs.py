@@ -10,7 +10,7 @@ import torch
 
 from halfstep._arrays import torch as arrays
 
-_Calls: TypeAlias = list[Callable[[], object]]
+HeldCalls: TypeAlias = list[Callable[[], object]]
 
 
 class _MeanLoss:
@@ -37,8 +37,7 @@ class TrainerLogs:
     def __init__(self) -> None:
         self._since_log = _MeanLoss()
         self._overall = _MeanLoss()
-        self._of_passes: list[_Calls] = []  # Of the present update, each from its latest attempt.
-        self._holding: _Calls | None = None
+        self._holding: HeldCalls | None = None
         self._has_told_of_evaluation = False
 
     # The trainer's own entries
@@ -72,13 +71,8 @@ class TrainerLogs:
 
     # What `compute_loss` logs
 
-    def for_new_pass(self) -> _Calls:
-        """The list in which a pass's calls are to be held."""
-        self._of_passes.append([])
-        return self._of_passes[-1]
-
     @contextlib.contextmanager
-    def held(self, calls: _Calls | None) -> Iterator[None]:
+    def held(self, calls: HeldCalls | None) -> Iterator[None]:
         """A block whose calls replace those in the list. With `None`, they are made at once."""
         outer = self._holding
         if calls is not None:
@@ -94,14 +88,3 @@ class TrainerLogs:
         if self._holding is not None:
             self._holding.append(call)
         return self._holding is not None
-
-    def release_held(self) -> None:
-        """Make the calls of the attempt that counted."""
-        calls = [call for of_pass in self._of_passes for call in of_pass]
-        self.drop_held()
-        for call in calls:
-            call()
-
-    def drop_held(self) -> None:
-        """Forget the present update."""
-        self._of_passes = []

@@ -22,7 +22,7 @@ def subject_of(trainer: Any) -> tuple[nn.Module, Callable[..., object]]:
         before = AttributeSnapshot([trainer])
         try:
             inputs = internals.prepare_inputs(trainer, batch)
-            return loss_of(trainer, model, inputs, _options_for(trainer, inputs))
+            return loss_of(trainer, model, inputs, **_options_for(trainer, inputs))
         finally:
             before.restore()
 
@@ -39,8 +39,8 @@ def _options_for(trainer: Any, inputs: Any) -> dict[str, object]:
     return {_COUNT: count}
 
 
-def loss_of(trainer: Any, model: nn.Module, inputs: object, options: dict[str, object]) -> object:
+def loss_of(trainer: Any, model: nn.Module, *args: object, **kwargs: object) -> object:
     """A diagnosis runs all of a loss under autocast. Training has it only in `forward`."""
     device = _compat.autocast_device(model)
     with torch.autocast(device, enabled=False), MixedPrecision().on(trainer.accelerator, model):
-        return trainer.compute_loss(model, inputs, **options)
+        return trainer.compute_loss(model, *args, **kwargs)

@@ -14,7 +14,7 @@ from halfstep import _patching
 from halfstep.core.formats import Stored
 from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
-from halfstep.integrations.transformers_logs import TrainerLogs
+from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
 from halfstep.torch import _precision
 from halfstep.torch._guard import Guard
@@ -45,7 +45,9 @@ class TrainerHooks(ScalerView):
         self._precision = MixedPrecision()
         self._is_in_train = False
         self._is_in_pass = False
-        self._loss_options: dict[str, object] = {}  # What the step last gave `compute_loss`.
+        # What the step last gave `compute_loss`, besides the model and the inputs.
+        self._loss_arguments: tuple[object, ...] = ()
+        self._loss_options: dict[str, object] = {}
         self._logs = TrainerLogs()
 
     def install(self) -> None:
@@ -99,6 +101,7 @@ class TrainerHooks(ScalerView):
         self, compute: _Method, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
         if self._is_in_pass:  # A diagnosis will need `num_items_in_batch`, and the like.
+            self._loss_arguments = args[1:]
             self._loss_options = {k: v for k, v in kwargs.items() if k not in _NOT_FOR_A_DIAGNOSIS}
         return self._call_in_float16(compute, model, *args, **kwargs)
 
@@ -107,7 +110,8 @@ class TrainerHooks(ScalerView):
     ) -> Tensor:
         """Run one micro-batch. After the last of an update, retry or heal the update if need be."""
 
-        logs = self._logs.for_new_pass()
+        # What the pass's latest attempt has logged. If it cannot run again, nothing is held.
+        logs: HeldCalls | None = [] if self.guard.options.repeats_passes else None
 
         def run() -> Tensor:
             self._is_in_pass = True
@@ -124,15 +128,18 @@ class TrainerHooks(ScalerView):
         trainer.optimizer.scaler = self
         is_last = trainer.accelerator.sync_gradients
         try:
-            guard.begin_pass(model, trainer.optimizer, [trainer], inputs, run)
+            guard.begin_pass(
+                model, trainer.optimizer, [trainer], inputs, run, owns_all_gradients=True
+            )
             loss = run()
             guard.end_pass(loss, is_last)
             if is_last:
                 self._decide()
         except BaseException:  # The trainer may start anew, with smaller batches.
             guard.abandon_step()
-            self._logs.drop_held()
             raise
+        for call in logs or ():
+            call()
         if not self._is_in_train:
             guard.end_step()
         return loss
@@ -159,21 +166,21 @@ class TrainerHooks(ScalerView):
         result = self.guard.decide(Subject(trainer.model, self._loss_fn), trainer.optimizer)
         if result is not None:
             self._logs.add_loss(result.logs["loss"].item())
-        self._logs.release_held()
 
     def _loss_fn(self, model: nn.Module, inputs: object) -> object:
         """For a diagnosis. Any override of `_prepare_inputs` has been through the inputs."""
         on_device = internals.prepare_inputs(self._trainer, inputs, transformers.Trainer)
         with self._logs.held([]):
-            return loss_of(self._trainer, model, on_device, self._loss_options)
+            return loss_of(
+                self._trainer, model, on_device, *self._loss_arguments, **self._loss_options
+            )
 
     def _log(self, log: _Method, logs: dict[str, float], *args: object, **kwargs: object) -> object:
-        call = functools.partial(log, logs, *args, **kwargs)
-        if self._logs.hold(call):
+        if self._logs.hold(functools.partial(log, dict(logs), *args, **kwargs)):
             return None
         if not self._is_in_pass:
             self._logs.complete(logs, self.guard.logs(), self._trainer.args.device)
-        return call()
+        return log(logs, *args, **kwargs)
 
     # The scaler's methods that Accelerate calls
 

@@ -144,7 +144,8 @@ def is_cheap(eqn: Equation) -> bool:
     """Whether it is in `CHEAP`, or is a call of a function that is, such as ReLU."""
     if eqn.effects:
         return False
-    if eqn.primitive.name in CALLS | CUSTOM:
+    # A `custom_vjp` is not one: its forward rule is not in sight, and may have effects.
+    if eqn.primitive.name in (*CALLS, "custom_jvp_call"):
         return all(map(is_cheap, opened(body_of(eqn)).eqns))
     return eqn.primitive.name in CHEAP
 

@@ -141,7 +141,8 @@ class Walker:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
         last_use = _last_uses(jaxpr)
         for stretch in self.stretches(jaxpr):
-            if any(values[atom].narrow is not None for atom in stretch.products):
+            # Where nothing is traced, nothing is differentiated or stored.
+            if any(isinstance(values[atom].narrow, jax.core.Tracer) for atom in stretch.products):
                 self._evaluate_twice(stretch, values, place)
             else:
                 for eqn in stretch.eqns:

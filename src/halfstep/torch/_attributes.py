@@ -121,7 +121,7 @@ class AttributeSnapshot:
                 self.copies |= {id(v): (v, list(v)) for v in values if isinstance(v, list)}
                 values = [value for value in values if not isinstance(value, list)]
             buffers, _ = _compat.tables(owner)
-            if buffers:
+            if buffers and not isinstance(owner, torch.jit.ScriptModule):
                 self.copies[id(buffers)] = (buffers, dict(buffers))
         else:
             table = getattr(owner, "__dict__", {})

@@ -69,6 +69,8 @@ class ModelSnapshot:
             buffers, weights = _compat.tables(module)
             values += buffers.values()
             all_weights += weights.values()
+            if isinstance(module, torch.jit.ScriptModule):  # Its tables are not Python's.
+                continue
             # PyTorch's own modules keep their state in buffers, and their machinery in attributes.
             if not _compat.is_pytorchs_own(module):
                 attributes = vars(module)

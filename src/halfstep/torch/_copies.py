@@ -44,8 +44,11 @@ MutationCache: TypeAlias = WeakIdKeyDictionary
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """This rank's values, in a dtype that has all operations. float8 and uint32 do not."""
-    tensor = arrays.local(tensor.detach())
+    """This rank's values, in a dtype that has all operations. float8 and uint32 do not.
+
+    Autograd does not count a write to them, so a graph outside the step can still be used.
+    """
+    tensor = arrays.local(tensor.data)
     if tensor.is_complex() or _can_be_nan(tensor):
         return tensor
     return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])

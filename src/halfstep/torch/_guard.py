@@ -82,6 +82,7 @@ class Guard:
         owners: Sequence[object],
         batch: Batch,
         run: Callable[[], Tensor | None],
+        owns_all_gradients: bool,
     ) -> RecordedPass:
         """The loop is about to run a micro-batch.
 
@@ -91,6 +92,8 @@ class Guard:
             owners: Other objects whose methods run in a pass, such as a trainer.
             batch: The micro-batch.
             run: Makes the forward and backward pass again, and returns its share of the loss.
+            owns_all_gradients: Whether the loop zeroes and clips those of the whole model, and not
+                only the optimizer's.
         """
         self.end_step()  # In case a loop of the user's own left out the hook that calls it.
         self._expect("A micro-batch was begun", Phase.BETWEEN_STEPS, Phase.BETWEEN_PASSES)
@@ -98,7 +101,8 @@ class Guard:
             self._check_once(model, optimizer)
             repeats = self.options.repeats_passes
             generators = _reach.global_generators([model, *owners]) if repeats else []
-            scope = Scope(model, _optimizers.parameters(optimizer), self._cache, owners, generators)
+            trained = _optimizers.parameters(optimizer)
+            scope = Scope(model, trained, self._cache, owners, generators, owns_all_gradients)
             self.recording = Recording(scope, repeats)
         recorded = self.recording.begin_pass(batch, run)
         self.phase = Phase.IN_PASS

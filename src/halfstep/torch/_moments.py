@@ -28,6 +28,8 @@ class Scope:
         owners: Other objects whose methods run in a pass, such as a trainer or a callback.
             The modules that they hold are in the scope too.
         generators: Random generators that none of those holds.
+        owns_all_gradients: Whether only these passes give gradients to the weights that the
+            optimizer lacks. A hook of Lightning's may train such weights between two passes.
     """
 
     model: nn.Module
@@ -35,6 +37,7 @@ class Scope:
     cache: MutationCache
     owners: Sequence[object] = ()
     generators: Sequence[object] = ()
+    owns_all_gradients: bool = True
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
@@ -72,6 +75,7 @@ class Moment:
         others = [x for x in self.attributes.arrays if id(x) not in self.carried.tensors]
         self.tensors = TensorSnapshot(filter(_is_small_tensor, others), (), scope.cache)
         self._arrays = [(x, x.copy()) for x in others if _is_small_array(x)]
+        self._untrained = self.carried.untrained if scope.owns_all_gradients else []
         generators = [*self.attributes.generators, *scope.generators]
         self.rewind_randomness = arrays.bookmark_randomness(scope.devices, generators)
         if any(device.type == "cuda" for device in scope.devices) and _has_cudnn_dropout(scope):
@@ -89,7 +93,7 @@ class Moment:
         self.tensors.keep_finite_if(False)
         for array, copy in self._arrays:
             _restore_array(array, copy)
-        for weight in self.carried.untrained:  # No optimizer zeroes these.
+        for weight in self._untrained:  # No optimizer zeroes these.
             weight.grad = None
 
     def edits_until(self, later: "Moment") -> list[Edit]:

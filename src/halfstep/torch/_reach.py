@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,8 +17,7 @@ _MOST_SEARCHED = 16  # Items of a list or a dict, among which to look for module
 
 def owners_of(function: Callable[..., object]) -> list[object]:
     """The modules that a loss function names, and the object whose method it is, if any."""
-    named = _named_by(function)
-    owners: list[object] = [value for value in named if isinstance(value, nn.Module)]
+    owners: list[object] = [*_modules_among(_named_by(function))]
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__self__", function)
@@ -46,26 +46,50 @@ def modules_held_by(owner: object) -> list[nn.Module]:
     """The owner if it is a module, or else those that it holds, such as a teacher or a metric."""
     if isinstance(owner, nn.Module):
         return [owner]
-    values: list[object] = []
-    for value in getattr(owner, "__dict__", {}).values():
+    return _modules_among(getattr(owner, "__dict__", {}).values())
+
+
+def _modules_among(values: Iterable[Any]) -> list[nn.Module]:
+    """Those of the values that are modules or their methods, and those in short lists and dicts."""
+    candidates: list[object] = []
+    for value in values:
         if type(value) in (list, tuple, dict) and len(value) <= _MOST_SEARCHED:
-            values += value.values() if isinstance(value, dict) else value
+            candidates += value.values() if isinstance(value, dict) else value
         else:
-            values.append(value)
-    return [value for value in values if isinstance(value, nn.Module)]
+            candidates.append(value.__self__ if type(value) is types.MethodType else value)
+    return [value for value in candidates if isinstance(value, nn.Module)]
 
 
 def _named_by(function: Callable[..., object]) -> list[Any]:
-    """The values of its closure, its defaults, and the globals that its code names."""
-    if isinstance(function, functools.partial):
-        given = [function.func, *function.args, *function.keywords.values()]
-        return given + _named_by(function.func)
-    function = getattr(function, "__func__", function)
-    if not inspect.isfunction(function):
-        return []
-    values = [function.__globals__.get(name) for name in function.__code__.co_names]
+    """What its code names, and the code of the helpers that were written beside it."""
+    values: list[Any] = []
+    while isinstance(function, functools.partial):
+        values += [function.func, *function.args, *function.keywords.values()]
+        function = function.func
+    code = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    code = getattr(code, "__func__", code)
+    functions = [code] if inspect.isfunction(code) else []
+    for each in functions:
+        for value in _named_in_code_of(each):
+            values.append(value)
+            is_helper = inspect.isfunction(value) and value.__globals__ is each.__globals__
+            if is_helper and value not in functions:
+                functions.append(value)
+    return values
+
+
+def _named_in_code_of(function: types.FunctionType) -> list[Any]:
+    """The values of its closure, its defaults, and the globals that it uses."""
+    values = [function.__globals__.get(name) for name in _names_in(function.__code__)]
     values += function.__defaults__ or ()
+    values += (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
     return values
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    """A comprehension or a lambda has code of its own."""
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

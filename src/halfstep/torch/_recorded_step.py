@@ -93,12 +93,20 @@ class RecordedStep(TorchStep):
             options = dataclasses.replace(options, accumulation_steps=count)
         return program.run_step(
             TorchEngine(self._scope, self._optimizer, self._replay, self._scaler.ranks),
-            UnscalingUpdater(self._scaler, self._optimizer, recording.carried.untrained),
+            UnscalingUpdater(self._scaler, self._optimizer, self._untrained()),
             options,
             Part(parts) if count > 1 else parts[0],
             before=TorchSnapshot(carried, recording.rewind),
             first=first,
         )
+
+    def _untrained(self) -> list[Tensor]:
+        """The model's weights that get gradients from these passes, but are not optimized."""
+        untrained = self._recording.carried.untrained
+        if not (untrained and self._scope.owns_all_gradients):
+            return []
+        in_model = set(map(id, self._scope.model.parameters()))
+        return [weight for weight in untrained if id(weight) in in_model]
 
     def _first_attempt(self) -> Pass:
         passes = enumerate(self._recording.passes)
@@ -141,7 +149,9 @@ def redo_in_float32_if_failed(recording: Recording, ranks: arrays.Group) -> None
     model = recording.scope.model
     device = recording.scope.main_device
     loss = recording.passes[-1].loss
-    if arrays.are_finite([torch.zeros((), device=device) if loss is None else loss], ranks):
+    if loss is None:  # The step may have dropped a loss that was not finite.
+        loss = torch.tensor(math.nan, device=device)
+    if arrays.are_finite([loss], ranks):
         return
     recording.rewind_latest()
     with _compat.without_gradient_sync(model):
