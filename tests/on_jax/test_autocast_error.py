@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.jet import jet
 from jax.experimental.ode import odeint
 from support import flax_models
 
@@ -161,6 +162,16 @@ def neural_ode(weights):
 def test_a_custom_rule_may_close_over_an_array(loss):
     weights = jnp.eye(4) / 3
     assert 0 < error(gradient(autocast(loss), weights), gradient(loss, weights)) < 0.01
+
+
+def test_it_can_be_expanded_as_a_taylor_series():
+    def layer(x):
+        return jnp.tanh(x @ jnp.eye(2) + 0.1)
+
+    x = jnp.full((1, 2), 0.3)
+    _, actual = jet(autocast(layer), (x,), ((x, x),))
+    _, expected = jet(layer, (x,), ((x, x),))
+    assert 0 < error(actual, expected) < 0.01
 
 
 def test_the_forward_rule_of_an_activation_runs_once():

@@ -179,6 +179,18 @@ class ChangesWhatItHasLogged(Module):
         self.seen += [self.trainer.callback_metrics[name].item() for name in ("tensor", "metric")]
 
 
+class LogsInAHookToo(Module):
+    def training_step(self, x, batch_idx):
+        self.log("index", batch_idx + 1.0, on_step=False, on_epoch=True, batch_size=1)
+        return super().training_step(x, batch_idx)
+
+    def on_after_backward(self):
+        self.log("hook", 1.0)
+
+    def on_train_end(self):
+        self.seen = [self.trainer.callback_metrics["index"].item()]
+
+
 class ValidatesWithItsTrainingStep(Module):
     def val_dataloader(self):
         return torch.utils.data.DataLoader(batches([1.0, 1.0]), batch_size=None)
@@ -199,7 +211,7 @@ class CopiesItself(Module):
 
 @pytest.mark.parametrize("options", [{}, {"heal": True}], ids=["plain", "heal"])
 @pytest.mark.parametrize(
-    "cls", [ChangesWhatItHasLogged, ValidatesWithItsTrainingStep, CopiesItself]
+    "cls", [ChangesWhatItHasLogged, LogsInAHookToo, ValidatesWithItsTrainingStep, CopiesItself]
 )
 def test_a_healthy_run_is_left_as_it_is(cls, options):
     assert_trains_as_in_float32(cls, [1.0] * 3, Precision(rule=Fixed(64), **options))

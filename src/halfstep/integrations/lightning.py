@@ -116,6 +116,8 @@ class ScalerLogs:
         """Give the numbers of the present step."""
         module = self._module
         loggers_write = loggers_will_write(module.trainer)
+        # On an epoch's first batch, Lightning drops a hook's logs if another has logged since.
+        module.trainer._logger_connector._current_fx = "training_step"
         with running_hook(module, "training_step"):
             for name, value in logs.items():
                 if loggers_write or self._logged.get(name) != value:

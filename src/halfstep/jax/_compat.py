@@ -84,3 +84,8 @@ def frames(eqn: core.JaxprEqn) -> list[tuple[str, int]]:
     if not traceback:
         return []
     return [(frame.file_name, frame.line_num) for frame in traceback.frames]
+
+
+def may_be_checkpointed(array: object) -> bool:
+    """Nothing is stored for an array that is not traced, and `jet` has no rule for a checkpoint."""
+    return isinstance(array, jax.core.Tracer) and type(array).__module__ != "jax.experimental.jet"

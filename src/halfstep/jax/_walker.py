@@ -141,8 +141,7 @@ class Walker:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
         last_use = _last_uses(jaxpr)
         for stretch in self.stretches(jaxpr):
-            # Where nothing is traced, nothing is differentiated or stored.
-            if any(isinstance(values[atom].narrow, jax.core.Tracer) for atom in stretch.products):
+            if any(_compat.may_be_checkpointed(values[atom].narrow) for atom in stretch.products):
                 self._evaluate_twice(stretch, values, place)
             else:
                 for eqn in stretch.eqns:

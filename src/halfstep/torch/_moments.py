@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from halfstep._arrays import torch as arrays
 from halfstep.step.engine import Batch
@@ -62,7 +63,9 @@ class Scope:
     def attributes(self, whole: bool = False) -> AttributeSnapshot:
         """The Python state, which a skipped step changes once, as an applied one does."""
         others = [owner for owner in self.owners if not isinstance(owner, nn.Module)]
-        return AttributeSnapshot([*self.modules, *others], whole=whole)
+        # DDP's attributes say whether to sync gradients, which each attempt decides for itself.
+        modules = [each for each in self.modules if not isinstance(each, DistributedDataParallel)]
+        return AttributeSnapshot([*modules, *others], whole=whole)
 
 
 class Moment:
