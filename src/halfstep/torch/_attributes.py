@@ -43,6 +43,9 @@ _MOST_NESTED = 128  # Values at one level of one owner.
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 """The hooks and tables that every module has. The tables are left to `ModelSnapshot`."""
 
+_DATASETS = ("dataset", "train_dataset", "eval_dataset")
+"""Attributes that hold data, however short they are. To copy them would only cost time."""
+
 _ABSENT = object()
 
 
@@ -126,7 +129,8 @@ class AttributeSnapshot:
         else:
             table = getattr(owner, "__dict__", {})
             slots = _slots_of(owner)
-            values = [*table.values(), *slots.values()]
+            values = [value for name, value in table.items() if name not in _DATASETS]
+            values += slots.values()
             self.slots |= {(id(owner), name): (owner, value) for name, value in slots.items()}
         self.copies[id(table)] = (table, table.copy())
         return [value for value in values if type(value) not in _ATOMS]
