@@ -46,8 +46,11 @@ def loss_of_branches(params, batch, key=None):
         x = x * jax.random.bernoulli(key, 0.5, x.shape) * 2
     *kernels, out = params
     for kernel, (name, columns) in zip(kernels, problem.BRANCHES.items(), strict=True):
+        # Each column is used twice, since autocast leaves a product over one column in float32.
+        inputs = jnp.tile(x[:, columns], (1, 2))
+        halves = jnp.tile(kernel / 2, (2, 1))
         with jax.named_scope(name):
-            product = x[:, columns] @ kernel
+            product = inputs @ halves
         out = out + product
     return jnp.mean(weight * (out - y)[:, 0] ** 2)
 
