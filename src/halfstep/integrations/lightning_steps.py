@@ -66,9 +66,9 @@ class AutomaticSteps:
         self._scaler_logs = internals.ScalerLogs(module)
         self._callbacks = internals.callbacks_with(self._trainer, _BACKWARD_HOOKS)
         own_hooks = (_ZERO_GRAD_HOOK, "optimizer_zero_grad")
-        self._has_zero_grad_hooks = internals.overrides(module, LightningModule, own_hooks) or bool(
-            internals.callbacks_with(self._trainer, [_ZERO_GRAD_HOOK])
-        )
+        in_module = internals.overrides(module, LightningModule, own_hooks)
+        in_callbacks = internals.callbacks_with(self._trainer, [_ZERO_GRAD_HOOK])
+        self._has_zero_grad_hooks = in_module or bool(in_callbacks)
 
     # The first attempt
 

@@ -69,16 +69,15 @@ class TrainerHooks(ScalerView):
         self._logs = TrainerLogs()
         _precision.record(self._trainer.model)
         handler = self._trainer.callback_handler
-        on_step_end = functools.partial(self._on_step_end, handler.on_step_end)
         self._is_in_train = True
         try:
-            with _patching.method_replaced(handler, "on_step_end", on_step_end):
+            with _patching.method_hooked(handler, "on_step_end", self._on_step_end):
                 output = train(*args, **kwargs)
             self.guard.end_step()
         finally:
             self._is_in_train = False
             self.guard.abandon_step()
-        loss = output and output.metrics.get("train_loss")
+        loss = output.metrics.get("train_loss") if output else None
         return output if loss is None else output._replace(training_loss=loss)
 
     def _on_step_end(self, call_callbacks: _Method, *args: object, **kwargs: object) -> object:

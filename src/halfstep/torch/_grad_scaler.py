@@ -276,7 +276,7 @@ class GradScaler(torch.amp.GradScaler):
         """
         if not isinstance(sam, SAM):
             raise TypeError(f"`sam` must be halfstep.SAM(...). Received: sam={sam!r}")
-        generators = _reach.generators_of(loss_fn)
+        generators = _reach.generators_of(loss_fn, _reach.named_by(loss_fn))
         scope = Scope(model, _optimizers.parameters(optimizer), self._cache, generators=generators)
         before = scope.carried()
 

@@ -100,8 +100,7 @@ class ManualSteps:
 
     def _check_weights_once(self) -> None:
         if not self._has_checked_weights:
-            trained = {id(w) for each in self._optimizers for w in _optimizers.parameters(each)}
-            weights = {name: w for name, w in self._model.named_parameters() if id(w) in trained}
+            weights = _optimizers.trained_by_path(self._model, self._optimizers)
             _optimizers.refuse_float16(weights)
             self._has_checked_weights = True
             _optimizers.warn_of_bfloat16(weights)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._arrays import torch as arrays
@@ -16,6 +16,12 @@ from halfstep.torch._compat import takes_scale
 def parameters(optimizer: Optimizer) -> list[Tensor]:
     """The weights of all its groups."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def trained_by_path(model: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
+    """Those of the model's weights that any of the optimizers has."""
+    trained = {id(weight) for optimizer in optimizers for weight in parameters(optimizer)}
+    return {path: weight for path, weight in model.named_parameters() if id(weight) in trained}
 
 
 def gradients(optimizer: Optimizer) -> list[Tensor]:

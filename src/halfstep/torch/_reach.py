@@ -15,9 +15,9 @@ from halfstep import _randomness
 _MOST_SEARCHED = 16  # Items of a list or a dict, among which to look for modules.
 
 
-def owners_of(function: Callable[..., object]) -> list[object]:
-    """The modules that a loss function names, and the object whose method it is, if any."""
-    owners: list[object] = [*_modules_among(_named_by(function))]
+def owners_of(function: Callable[..., object], named: list[Any]) -> list[object]:
+    """The modules among what a loss function names, and the object whose method it is, if any."""
+    owners: list[object] = [*_modules_among(named)]
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__self__", function)
@@ -26,9 +26,8 @@ def owners_of(function: Callable[..., object]) -> list[object]:
     return owners
 
 
-def generators_of(function: Callable[..., object]) -> list[object]:
+def generators_of(function: Callable[..., object], named: list[Any]) -> list[object]:
     """Those that a loss function names, and those of its Python module and its helpers' modules."""
-    named = _named_by(function)
     helpers = [value for value in named if inspect.isfunction(value)]
     return _randomness.generators_among(named) + global_generators([function, *helpers])
 
@@ -60,7 +59,7 @@ def _modules_among(values: Iterable[Any]) -> list[nn.Module]:
     return [value for value in candidates if isinstance(value, nn.Module)]
 
 
-def _named_by(function: Callable[..., object]) -> list[Any]:
+def named_by(function: Callable[..., object]) -> list[Any]:
     """What its code names, and the code of the helpers that were written beside it."""
     values: list[Any] = []
     while isinstance(function, functools.partial):

@@ -77,8 +77,7 @@ class Trainer:
                 "ReduceLROnPlateau needs a validation metric, which the trainer does not have. "
                 "Leave out `scheduler`, and step it yourself."
             )
-        trained = set(map(id, _optimizers.parameters(optimizer)))
-        weights = {name: w for name, w in model.named_parameters() if id(w) in trained}
+        weights = _optimizers.trained_by_path(model, [optimizer])
         _optimizers.refuse_float16(weights)
         if dtype == torch.float16:
             _optimizers.warn_of_bfloat16(weights)
@@ -134,11 +133,13 @@ class Trainer:
     def _scope(self) -> Scope:
         """What the passes of a step may change."""
         trained = _optimizers.parameters(self.optimizer)
+        named = _reach.named_by(self._loss_fn)
+        owners = _reach.owners_of(self._loss_fn, named)
         generators = []
         if self._options.repeats_passes:
-            generators = _reach.generators_of(self._loss_fn)
+            generators = _reach.generators_of(self._loss_fn, named)
             generators += _reach.global_generators([self.model])
-        return Scope(self.model, trained, self._cache, _reach.owners_of(self._loss_fn), generators)
+        return Scope(self.model, trained, self._cache, owners, generators)
 
     def _halfstep_subject(self) -> tuple[object, ...]:
         """What `diagnose` is to try."""
