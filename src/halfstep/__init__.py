@@ -7,7 +7,7 @@ Importing this package imports no framework. The front ends are `halfstep.keras`
 import importlib as _importlib
 import types as _types
 
-from halfstep._diagnose import diagnose, repair
+from halfstep._diagnose import diagnose, full_range, repair
 from halfstep.core.alarms import SkipWarning
 from halfstep.core.rules import Adaptive, Backoff, Fixed
 from halfstep.core.sam import SAM
@@ -24,6 +24,7 @@ __all__ = [
     "StallError",
     "Status",
     "diagnose",
+    "full_range",
     "repair",
 ]
 

@@ -1,4 +1,4 @@
-"""`diagnose` and `repair`: hand a model to the front end that knows its framework."""
+"""`diagnose`, `repair` and `full_range`: hand a model to the front end that knows its framework."""
 
 import enum
 import importlib
@@ -91,9 +91,12 @@ def diagnose(
 def repair(
     model: Model, report: Report | Collection[str] | str | os.PathLike[str] | None = None
 ) -> Model:
-    """Keep just the layers in `report.float32_layers` in float32. Use the model that is returned.
+    """Apply a report's plan. Use the model that is returned.
 
-    The weights keep their values and names. A Keras model that was all float32 becomes
+    The layers in `report.float32_layers` keep their values in float32. The products of those in
+    `report.rescaled_layers` stay in float16, and those of the others are float32 too.
+
+    The weights keep their values, names and dtypes. A Keras model that was all float32 becomes
     "mixed_float16" everywhere else, with its loss scaled as `compile` would have it. A PyTorch
     module is to be run under autocast, or after `.half()`. A JAX function is returned autocast,
     unless it casts by hand.
@@ -119,12 +122,26 @@ def repair(
     return model
 
 
+def full_range(model: Model) -> Model:
+    """Give a whole model float32's range, while its products stay in float16.
+
+    Each product's operands are divided by powers of two that make them fit, in the backward pass
+    too, and all other values are float32. It needs no batch, no autocast and no loss scale, and
+    stored weights stay as they are. Use the model that is returned.
+
+    Args:
+        model: A PyTorch module, a diffusers pipeline, a Keras model or a JAX function.
+    """
+    precision = importlib.import_module(f"halfstep.{_front_end(model)}._precision")
+    return precision.full_range(model)
+
+
 def _front_end(model: object) -> str:
     """The name of the front end for a model. Parameters and functions of any kind are JAX's."""
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     if "keras" in packages:  # On the PyTorch backend a Keras model is a module too.
         return "keras"
-    return "torch" if "torch" in packages else "jax"
+    return "torch" if packages & {"torch", "diffusers"} else "jax"
 
 
 def _out_of_trainer(given: _Subject) -> _Subject:

@@ -33,7 +33,7 @@ def test_json_as_windows_saves_it(encoding):
         ("", "not a halfstep"),
         ("[]", "not a halfstep"),
         ("{}", "no 'version'"),
-        ('{"version": 3}', "upgrade"),
+        ('{"version": 4}', "upgrade"),
     ],
 )
 def test_other_json_is_refused(text, message):

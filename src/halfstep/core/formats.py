@@ -58,11 +58,16 @@ def _with_unknown_coverage(content: dict[str, Any]) -> dict[str, Any]:
     return {**figures, "batches": 0, "modes": [], "at_risk": False, **content}
 
 
+def _with_nothing_rescaled(content: dict[str, Any]) -> dict[str, Any]:
+    """Until layers could be rescaled, all of a plan's products were float32."""
+    return {"rescaled_layers": [], **content}
+
+
 TORCH_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_OPTIMIZER = Format("The optimizer's config", (_with_stock_settings,))
 KERAS_REPAIRED_LAYER = Format("The repaired layer")
 JAX_TRAINER = Format("The trainer's state", (_with_empty_tallies,))
 HEALING = Format("The record of repairs")
-PLAN = Format("The plan")
-REPORT = Format("The report", (_with_unknown_coverage,))
+PLAN = Format("The plan", (_with_nothing_rescaled,))
+REPORT = Format("The report", (_with_unknown_coverage, _with_nothing_rescaled))

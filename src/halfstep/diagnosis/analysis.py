@@ -9,6 +9,7 @@ from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.batches import Batches
 from halfstep.diagnosis.comparison import TraceComparison
 from halfstep.diagnosis.finding_log import FindingLog
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.plan_result import CLOSE, DOUBTFUL, PlanResult
 from halfstep.diagnosis.report import Report
 from halfstep.diagnosis.runs import Progress, ReferenceRun, Runs
@@ -142,7 +143,7 @@ class Analysis:
         """Run one batch in float16, in each of its modes, and keep it if plans should see it."""
         windows = backward.layer_windows(self._probe.layers, [references[0].full])
         scale = Window.common(windows.values()).scale
-        comparisons = [self._runs.compare(reference, (), scale) for reference in references]
+        comparisons = [self._runs.compare(reference, Plan(), scale) for reference in references]
         result = PlanResult(frozenset(), comparisons)
         if self._batches_tried == 1 and result.error > CLOSE:
             self._check_repeatability(references[0], comparisons)

@@ -83,10 +83,7 @@ class Cutter:
 
     def _grouped(self, paths: set[str]) -> _Groups:
         """These layers by role. The groups that hold a product, and so cost most, come first."""
-        groups: _Groups = []
-        for path in self._layers:
-            if path in paths and not any(path in group for group in groups):
-                groups.append(roles.with_twins(self._layers, {path}) & paths)
+        groups = roles.grouped(self._layers, paths)
         return sorted(groups, key=self._holds_a_product, reverse=True)
 
     def _holds_a_product(self, group: set[str]) -> bool:

@@ -9,7 +9,7 @@ from halfstep.diagnosis.backward import HEADROOM
 from halfstep.diagnosis.findings import TITLES
 from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.diagnosis.result import Result
-from halfstep.diagnosis.summary import figures
+from halfstep.diagnosis.summary import figures, plan_sections
 
 # The chart's ends, as powers of two.
 _LEFT = -32
@@ -47,6 +47,7 @@ def render(report: Result, whole_page: bool) -> str:
         whole_page=whole_page,
         titles=TITLES,
         figures=list(figures(report)),
+        plan_sections=list(plan_sections(report)),
         flagged={finding.layer for finding in report.findings},
         scale=scale,
         scale_exponent=round(math.log2(scale)),

@@ -13,6 +13,7 @@ class PlanResult(NamedTuple):
 
     plan: frozenset[str]
     comparisons: list[TraceComparison]
+    rescaled: frozenset[str] = frozenset()  # Those of the plan whose products stay in float16.
 
     @property
     def works(self) -> bool:

@@ -30,7 +30,9 @@ class Report(Result):
 
     Attributes:
         findings: What is wrong, in forward order. Each has a `kind`, a `layer` and a `detail`.
-        float32_layers: The verified repair plan. Empty if none is needed, or none works.
+        float32_layers: The verified repair plan: the layers whose values it keeps in float32.
+            Empty if none is needed, or none works.
+        rescaled_layers: Those of `float32_layers` whose products stay in float16.
         scale_window: The lowest and highest loss scale that work, with the plan applied.
         float32_loss: The loss in float32.
         float16_loss: The loss in float16, before any repair.
@@ -86,6 +88,7 @@ class Report(Result):
         return cls(
             findings=tuple(Finding(**finding) for finding in data["findings"]),
             float32_layers=list(data["float32_layers"]),
+            rescaled_layers=list(data["rescaled_layers"]),
             scale_window=_window(*window) if window else None,
             layers=tuple(LayerRange(**layer) for layer in data["layers"]),
             structure=tuple((path, kind) for path, kind in data["structure"]),

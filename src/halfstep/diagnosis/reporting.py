@@ -44,6 +44,7 @@ def make_report(
     before = _in_main_mode(probe, unrepaired)
     after = _in_main_mode(probe, repaired)
     plan = Cures(probe).shortest(repaired.plan) if repaired else set()
+    rescaled = repaired.rescaled if repaired else frozenset()
     order = _forward_order(probe.layers, in_float32)
 
     drifts = [comparison.drift for comparison in after if comparison.drift.comparable]
@@ -54,6 +55,7 @@ def make_report(
     return Report(
         findings=_sorted(findings, order),
         float32_layers=[path for path in order if path in plan],
+        rescaled_layers=[path for path in order if path in rescaled],
         scale_window=window.scales if window and probe.has_loss else None,
         float32_loss=_mean_loss(in_float32),
         float16_loss=_mean_loss([comparison.half for comparison in before]),

@@ -40,6 +40,11 @@ class Result:
     batches: int = 0
     modes: tuple[str, ...] = ()
     at_risk: bool = False
+    rescaled_layers: list[str] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, stored: dict[str, object]) -> None:
+        """Read a pickle, which may be from before layers could be rescaled."""
+        vars(self).update({"rescaled_layers": [], **stored})
 
     @property
     def ok(self) -> bool:
@@ -76,12 +81,11 @@ class Result:
         if self.ok:
             return self._fix_without_findings()
         if self.float32_layers:
-            count = len(self.float32_layers)
-            keep = "To be safe, keep" if self.at_risk else "Keep"
+            remedy = self._remedy()
+            opening = f"To be safe, {remedy}" if self.at_risk else remedy.capitalize()
             target = "model" if self.structure else "loss_fn"
             return (
-                f"{keep} {count} {_layer_or_layers(count)} in float32, which was run and works: "
-                f"{target} = halfstep.repair({target}, report)"
+                f"{opening}, which was run and works: {target} = halfstep.repair({target}, report)"
             )
         for finding in self.findings:
             if finding.kind in FIXES:
@@ -95,7 +99,17 @@ class Result:
         """The plan to apply, which is empty for a healthy model."""
         if not self.ok and not self.float32_layers:
             raise ValueError(f"This report holds no repair plan. {self.verdict} {self.fix}")
-        return Plan(tuple(self.float32_layers), self.structure)
+        return Plan(tuple(self.float32_layers), self.structure, tuple(self.rescaled_layers))
+
+    def _remedy(self) -> str:
+        rescaled = len(self.rescaled_layers)
+        wide = len(self.float32_layers) - rescaled
+        actions = []
+        if rescaled:
+            actions.append(f"rescale {rescaled} {_layer_or_layers(rescaled)}")
+        if wide:
+            actions.append(f"keep {wide} {_layer_or_layers(wide)} in float32")
+        return " and ".join(actions)
 
     @property
     def _main_findings(self) -> list[Finding]:

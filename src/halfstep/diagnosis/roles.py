@@ -31,6 +31,15 @@ def with_twins(layers: dict[str, Layer], paths: Iterable[str]) -> set[str]:
     return given | {path for path, own in roles.items() if own & wanted}
 
 
+def grouped(layers: dict[str, Layer], paths: set[str]) -> list[set[str]]:
+    """These layers in sets of twins, in the model's order."""
+    groups: list[set[str]] = []
+    for path in layers:
+        if path in paths and not any(path in group for group in groups):
+            groups.append(with_twins(layers, {path}) & paths)
+    return groups
+
+
 def _roles_by_path(layers: dict[str, Layer]) -> dict[str, set[Hashable]]:
     children: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers.values():

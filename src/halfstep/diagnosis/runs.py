@@ -1,12 +1,13 @@
 """Runs a model's passes: each batch in each mode, once in float32, then under any plan."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 from halfstep import _randomness
 from halfstep.diagnosis import blame, lines
 from halfstep.diagnosis.comparison import TraceComparison
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Batch, Probe, Trace
 
 Progress = Callable[[str, float | None], None]
@@ -43,17 +44,15 @@ class Runs:
         trace = self._new_trace("float32", training)
         trace.watching = watching
         reference = ReferenceRun(batch, trace, self.bookmark())
-        self._run(reference, trace, float32=None)
+        self._run(reference, trace, plan=None)
         return reference
 
-    def compare(
-        self, reference: ReferenceRun, plan: Collection[str], scale: float
-    ) -> TraceComparison:
+    def compare(self, reference: ReferenceRun, plan: Plan, scale: float) -> TraceComparison:
         """Run the batch again in float16, where the model's exception is one more way to fail."""
-        name = "trying a repair" if plan else "float16"
+        name = "trying a repair" if plan.layers else "float16"
         trace = self._new_trace(name, reference.full.training, scale, len(reference.full.events))
         try:
-            self._run(reference, trace, float32=plan)
+            self._run(reference, trace, plan)
         except Exception as error:
             if not blame.is_models_fault(error):
                 raise
@@ -66,7 +65,7 @@ class Runs:
     def is_repeatable(self, reference: ReferenceRun) -> bool:
         """Whether float32 agrees with itself. It does not if it draws numbers out of our reach."""
         again = self._new_trace("float32 again", reference.full.training)
-        self._run(reference, again, float32=None)
+        self._run(reference, again, plan=None)
         drift = TraceComparison(self.probe.layers, reference.full, again).drift
         return max(drift.result_error, drift.gradient_error or 0.0) < _SAME_RESULT
 
@@ -106,11 +105,11 @@ class Runs:
 
         return Trace(scale, training, report_progress)
 
-    def _run(self, reference: ReferenceRun, trace: Trace, float32: Collection[str] | None) -> None:
+    def _run(self, reference: ReferenceRun, trace: Trace, plan: Plan | None) -> None:
         """Draw the numbers that the reference drew, and let the data loader's go on undisturbed."""
         resume = self.bookmark()
         try:
             reference.rewind()
-            self.probe.run(reference.batch, trace, float32)
+            self.probe.run(reference.batch, trace, plan)
         finally:
             resume()

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Collection, Iterator
 
-from halfstep.diagnosis import backward, roles
+from halfstep.diagnosis import backward, rescaling, roles
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.comparison import Origin, TraceComparison
 from halfstep.diagnosis.cures import Cures
 from halfstep.diagnosis.cutting import Cutter
 from halfstep.diagnosis.finding_log import FindingLog
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.plan_result import CLOSE, DOUBTFUL, PlanResult
 from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.diagnosis.runs import ReferenceRun, Runs
@@ -26,9 +27,11 @@ _LEAST_SHARE_KEPT = 0.6  # Of the float16 multiply-adds, if the error was tolera
 class Search:
     """Finds a plan, and adds what it learns on the way to the findings.
 
-    It has three stages. Widening adds layers until nothing fails. Refining adds layers that bring
-    the gradients closer to float32's. Cutting takes out those that were added in vain. The number
-    of passes does not grow with the depth of the model.
+    Most often it is enough to rescale the layers that float32's ranges point to. Otherwise there
+    are four stages. Widening puts layers in float32 until nothing fails. Refining adds layers that
+    bring the gradients closer to float32's. Cutting takes out those that were added in vain.
+    Rescaling gives products back to float16. The number of passes does not grow with the depth of
+    the model.
 
     Args:
         runs: Makes the passes.
@@ -56,12 +59,39 @@ class Search:
     def best(self, wanted: set[str]) -> PlanResult | None:
         """The best plan that holds the `wanted` layers, or `None` if none was found to work."""
         needed = self._with_twins(wanted | self._predicted())
+        result = self._rescaled_at_once(needed)
+        if result is not None:
+            return result
+        result = self._in_float32(needed)
+        if result is None:
+            return None
+        return rescaling.most_rescaled(self._runs.probe, self._try, result)
+
+    def _rescaled_at_once(self, needed: set[str]) -> PlanResult | None:
+        """The plan that rescales these layers and the obvious cures, if nothing more is needed."""
+        plan = set(needed)
+        for comparison, origin in _forward_faults(self._unrepaired):
+            plan |= self._cures.smallest_beyond((), comparison, origin)
+        plan = self._with_twins(plan)
+        rescaled = rescaling.with_products(self._runs.probe, self._unrepaired, plan)
+        if not rescaled:
+            return None
+        result = self._try(plan, rescaled)
+        windows = self._windows_as_seen(result)
+        if not result.works or result.error > CLOSE or backward.misfits(windows):
+            return None
+        self._windows |= windows
+        self._cures_for(_forward_faults(self._unrepaired), self._unrepaired)  # For the findings.
+        return result
+
+    def _in_float32(self, needed: set[str]) -> PlanResult | None:
+        """The best plan that holds those layers, with all its products in float32."""
         result, plans_tried = self._widened(self._unrepaired, needed)
         if result is None:
             return None
         misfits = self._misfits(result)
         if misfits:
-            needed |= self._with_twins(misfits)
+            needed = needed | self._with_twins(misfits)
             result, _ = self._widened(result, needed | result.plan)
             if result is None:
                 return None
@@ -96,12 +126,13 @@ class Search:
         twins = roles.with_twins(self._layers, plan) & self.float16_layers
         return set(plan) | twins
 
-    def _try(self, plan: Collection[str]) -> PlanResult:
+    def _try(self, plan: Collection[str], rescaled: Collection[str] = ()) -> PlanResult:
         """Run every batch under the plan."""
         scale = self.window(plan).scale
-        pins = self._cures.shortest(plan)
-        comparisons = [self._runs.compare(reference, pins, scale) for reference in self._references]
-        return PlanResult(frozenset(plan), comparisons)
+        layers = sorted(self._cures.shortest(plan))
+        applied = Plan(tuple(layers), rescaled_layers=tuple(sorted(rescaled)))
+        comparisons = [self._runs.compare(run, applied, scale) for run in self._references]
+        return PlanResult(frozenset(plan), comparisons, frozenset(rescaled))
 
     def _predicted(self) -> set[str]:
         """The layers that float32's ranges call for, before any plan is tried."""
@@ -121,14 +152,19 @@ class Search:
                 self._findings.add("near_limit", carriers[0], detail)
         return plan
 
-    def _misfits(self, result: PlanResult) -> set[str]:
-        """If no scale suits all layers, and some were seen to starve, the fewest to take out."""
+    def _windows_as_seen(self, result: PlanResult) -> dict[str, Window]:
+        """A layer that did not starve did well enough, whatever its window foretold."""
         highest = self.window(result.plan).high
         starved = {path for comparison in result.comparisons for path in comparison.drift.starved()}
-        for path, window in self._float16_windows(result.plan).items():
-            if path not in starved:  # It did well enough, whatever its window foretold.
-                self._windows[path] = window._replace(low=min(window.low, highest))
+        windows = self._float16_windows(result.plan)
+        for path, window in windows.items():
+            if path not in starved:
+                windows[path] = window._replace(low=min(window.low, highest))
+        return windows
 
+    def _misfits(self, result: PlanResult) -> set[str]:
+        """If no scale suits all layers, and some were seen to starve, the fewest to take out."""
+        self._windows |= self._windows_as_seen(result)
         misfits = backward.misfits(self._float16_windows(result.plan))
         for path, kind in misfits.items():
             low, high = self._windows[path]

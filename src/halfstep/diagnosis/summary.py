@@ -27,3 +27,13 @@ def figures(report: Result) -> Iterator[tuple[str, str]]:
         noun = "batch" if report.batches == 1 else "batches"
         modes = " and ".join(report.modes)
         yield "Tried", f"{report.batches} {noun}, in {modes} mode"
+
+
+def plan_sections(report: Result) -> Iterator[tuple[str, list[str]]]:
+    """The heading and the layers of each treatment that the plan uses."""
+    rescaled = set(report.rescaled_layers)
+    wide = [path for path in report.float32_layers if path not in rescaled]
+    if rescaled:
+        yield "Layers to rescale, whose products stay in float16", report.rescaled_layers
+    if wide:
+        yield "Layers to keep in float32", wide

@@ -10,7 +10,7 @@ from rich.text import Text
 from halfstep._text import printable
 from halfstep.diagnosis.findings import RISKS, TITLES
 from halfstep.diagnosis.result import Result
-from halfstep.diagnosis.summary import figures
+from halfstep.diagnosis.summary import figures, plan_sections
 
 _MOST_ROWS = 20
 _PLAIN_WIDTH = 100
@@ -57,13 +57,12 @@ def _findings(report: Result) -> Iterator[RenderableType]:
 
 
 def _plan(report: Result) -> Iterator[RenderableType]:
-    if not report.float32_layers:
-        return
-    yield _BLANK_LINE
-    yield _text("Layers to keep in float32", "bold")
-    for path in report.float32_layers[:_MOST_ROWS]:
-        yield _text(f"  {path}")
-    yield from _rows_left_out(len(report.float32_layers))
+    for heading, paths in plan_sections(report):
+        yield _BLANK_LINE
+        yield _text(heading, "bold")
+        for path in paths[:_MOST_ROWS]:
+            yield _text(f"  {path}")
+        yield from _rows_left_out(len(paths))
 
 
 def _rows_left_out(rows: int) -> Iterator[Text]:

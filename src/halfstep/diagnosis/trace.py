@@ -5,12 +5,15 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from halfstep.diagnosis.ranges import Range
+
+if TYPE_CHECKING:
+    from halfstep.diagnosis.plan import Plan
 
 Batch: TypeAlias = Any
 """One batch, as the user's loss function takes it."""
@@ -229,7 +232,7 @@ class Probe(abc.ABC):
     """By path, each parent before its children, starting with `ROOT`."""
 
     pins_inherit: bool
-    """Whether keeping a layer in float32 keeps the layers inside it so too."""
+    """Whether a layer's treatment reaches the layers inside it."""
 
     has_loss = True
     """If not, outputs are compared, in evaluation mode."""
@@ -266,8 +269,8 @@ class Probe(abc.ABC):
         """The batch's floating-point arrays."""
 
     @abc.abstractmethod
-    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
-        """Record a pass: in float16 but for the layers in `float32`; all in float32 if `None`."""
+    def run(self, batch: Batch, trace: Trace, plan: "Plan | None") -> None:
+        """Record a pass: in float16 with the plan applied, or all in float32 if it is `None`."""
 
     @abc.abstractmethod
     def on_zeros(self, path: str, half: bool) -> Range | None:

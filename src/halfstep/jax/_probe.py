@@ -11,6 +11,7 @@ import numpy as np
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight
 from halfstep.jax import _precision
@@ -75,7 +76,8 @@ class ModelProbe(Probe):
     def inputs(self, batch: Batch) -> list[np.ndarray]:
         return [to_numpy(x) for x in jax.tree.leaves(batch) if is_float_array(x)]
 
-    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+    def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
+        float32 = None if plan is None else plan.layers
         arguments = Split((batch, self._extras))
         with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
             if not trace.watching:

@@ -11,6 +11,7 @@ from keras import ops, tree
 
 from halfstep._errors import NotFloat16Error
 from halfstep.core.state import Tensor
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import (
     Batch,
@@ -96,7 +97,8 @@ class ModelProbe(Probe):
     def inputs(self, batch: Batch) -> list[np.ndarray]:
         return [_numpy(x) for x in tree.flatten(batch) if _is_float(x)]
 
-    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+    def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
+        float32 = None if plan is None else plan.layers
         batch = tree.map_structure(_as_tensor, batch)
         variables = self._model.trainable_variables if trace.training else []
         # An error of the first pass goes to the user, and so keeps the form that Keras gives it.

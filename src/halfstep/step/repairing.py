@@ -4,18 +4,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from halfstep._text import printable
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.plan import Plan, Treatment
 from halfstep.diagnosis.report import Report
 from halfstep.step import examination
 
 _LAYERS_NAMED = 4
+_TITLES = {Treatment.RESCALED: "Rescaled", Treatment.FLOAT32: "Kept in float32"}
 
 
 class Proposal(NamedTuple):
     """A repair that a diagnosis calls for, and that has not been kept yet."""
 
     plan: Plan  # With the layers of all earlier repairs.
-    added: list[str]
+    changes: dict[str, Treatment]
     reports: list[Report]
 
     @property
@@ -26,14 +27,21 @@ class Proposal(NamedTuple):
 
     def describe(self) -> str:
         """What the user is told once it is kept."""
-        layers = printable(", ".join(self.added[:_LAYERS_NAMED]))
-        if len(self.added) > _LAYERS_NAMED:
-            layers += f" and {len(self.added) - _LAYERS_NAMED} more"
+        sentences = ["halfstep repaired the model.", examination.in_a_line(self.reports[0])]
+        for treatment, title in _TITLES.items():
+            paths = [path for path in self.changes if self.changes[path] == treatment]
+            if paths:
+                sentences.append(f"{title} from now on: {_listed(paths)}.")
         share = min(report.float16_share or 0.0 for report in self.reports)
-        return (
-            f"halfstep repaired the model. {examination.in_a_line(self.reports[0])} Kept in "
-            f"float32 from now on: {layers}. {share:.0%} of the multiply-adds are still in float16."
-        )
+        sentences.append(f"{share:.0%} of the multiply-adds are still in float16.")
+        return " ".join(sentences)
+
+
+def _listed(paths: list[str]) -> str:
+    text = printable(", ".join(paths[:_LAYERS_NAMED]))
+    if len(paths) > _LAYERS_NAMED:
+        text += f" and {len(paths) - _LAYERS_NAMED} more"
+    return text
 
 
 class Repairer:
@@ -48,8 +56,9 @@ class Repairer:
         plan = self.plan
         for report in with_plans:
             plan = plan | report.plan()
-        added = [path for path in plan.layers if path not in self.plan.layers]
-        return Proposal(plan, added, with_plans) if added else None
+        before = self.plan.treatments
+        changes = {path: new for path, new in plan.treatments.items() if new != before.get(path)}
+        return Proposal(plan, changes, with_plans) if changes else None
 
     def keep(self, proposal: Proposal) -> None:
         """Note that the proposal was applied to the model, and worked."""
@@ -58,6 +67,6 @@ class Repairer:
     def resume(self, stored: Plan, repair: Callable[[Plan], object]) -> None:
         """Apply a checkpoint's plan. Repairs that were made after the checkpoint stay."""
         plan = stored | self.plan
-        if set(plan.layers) != set(self.plan.layers):
+        if plan.treatments != self.plan.treatments:
             repair(plan)
         self.plan = plan

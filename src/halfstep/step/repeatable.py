@@ -43,7 +43,7 @@ class RepeatableCall(abc.ABC):
 
     @abc.abstractmethod
     def repair(self, plan: Plan) -> Undo:
-        """Keep those layers in float32, and return a function that takes that back.
+        """Apply the plan, and return a function that takes that back.
 
         The plan holds the layers of all earlier repairs too.
         """

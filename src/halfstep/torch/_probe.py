@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from halfstep._arrays import torch as arrays
 from halfstep.diagnosis import blame
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
 from halfstep.torch import _compat, _layers, _operations, _precision
@@ -93,7 +94,8 @@ class ModelProbe(Probe):
         ]
         return [to_numpy(tensor) for tensor in floats_in(tensors)]
 
-    def run(self, batch: Batch, trace: Trace, float32: Collection[str] | None) -> None:
+    def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
+        float32 = None if plan is None else plan.layers
         is_reference = float32 is None
         batch = map_arrays(functools.partial(_copy_input, self._input_dtype(is_reference)), batch)
         with self._running(self._model, trace, float32) as undo:

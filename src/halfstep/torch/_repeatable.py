@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -180,7 +180,7 @@ class _StepProbe(ModelProbe):
     def held_objects(self) -> Iterable[object]:
         return [*self._scope.attributes().generators, *self._scope.generators]
 
-    def run(self, batch: MicroBatch, trace: Trace, float32: Collection[str] | None) -> None:
+    def run(self, batch: MicroBatch, trace: Trace, plan: Plan | None) -> None:
         with contextlib.ExitStack() as undo:
             undo.callback(Moment(self._scope).restore_values)
             if batch.number is not None:
@@ -188,7 +188,7 @@ class _StepProbe(ModelProbe):
                 # That may have put in containers that the first moment has not seen.
                 undo.callback(Moment(self._scope).restore_values)
             undo.callback(bookmark_batch(batch.data))
-            super().run(batch.data, trace, float32)
+            super().run(batch.data, trace, plan)
 
 
 def _moved(tree: Batch, device: torch.device | str) -> Batch:
