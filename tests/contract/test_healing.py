@@ -19,9 +19,9 @@ def told(run, batches):
     return losses, messages.of_steps(caught)
 
 
-def kept_in_float32(message):
+def rescaled(message):
     """The step, the branches and the share still in float16 that a repair's message names."""
-    pattern = r"Step (\d+): halfstep repaired.*Kept in float32(.*) (\d+)% of the multiply-adds"
+    pattern = r"Step (\d+): halfstep repaired.*Rescaled from now on(.*) (\d+)% of the multiply-adds"
     step, layers, share = re.match(pattern, message).groups()
     return int(step), [name for name in problem.BRANCHES if name in layers], int(share)
 
@@ -36,7 +36,7 @@ def assert_one_repair_mends_the_dense_layer(start, **sam):
     )
     status = run.status()
     assert (status.applied_steps, status.skipped_steps, status.healed_steps) == (4, 0, 1)
-    assert kept_in_float32(message) == (2, [], 0)
+    assert rescaled(message) == (2, [], 100)
 
 
 @whole_step
@@ -55,9 +55,9 @@ def test_layers_that_fail_at_different_steps_are_repaired_one_by_one(start):
     batches += [large_in("first", 4), large_in("second", 5)]
     run = start(Adaptive(64), branches=True, heal=True)
     _, repairs = told(run, batches)
-    assert [kept_in_float32(message) for message in repairs] == [
-        (2, ["first"], 75),
-        (4, ["second"], 50),
+    assert [rescaled(message) for message in repairs] == [
+        (2, ["first"], 100),
+        (4, ["second"], 100),
     ]
     assert_moved_like(run.weights(), problem.train(batches))
     status = run.status()
@@ -176,7 +176,7 @@ def test_a_batch_that_is_skipped_in_the_end_leaves_no_repair(start):
     told(run, [bad_batch(1e15)])
     assert (run.status().skipped_steps, run.status().healed_steps) == (1, 0)
     _, [message] = told(run, [large()])
-    assert kept_in_float32(message) == (2, [], 0)
+    assert rescaled(message) == (2, [], 100)
     assert_moved_like(run.weights(), problem.train([large()]))
 
 

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from halfstep.core import formats
-from halfstep.diagnosis.trace import ROOT
+
+ROOT = "<model>"
+"""The path of the outermost layer."""
 
 Structure: TypeAlias = tuple[tuple[str, str], ...]
 """The path and class name of every layer in a model, parents first."""

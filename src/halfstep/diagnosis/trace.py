@@ -6,20 +6,16 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from halfstep.diagnosis.plan import ROOT as ROOT
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import Range
-
-if TYPE_CHECKING:
-    from halfstep.diagnosis.plan import Plan
 
 Batch: TypeAlias = Any
 """One batch, as the user's loss function takes it."""
-
-ROOT = "<model>"
-"""The path of the outermost layer."""
 
 LOSS = "<loss>"
 """What stands for a path in the loss function, outside every layer."""
@@ -269,7 +265,7 @@ class Probe(abc.ABC):
         """The batch's floating-point arrays."""
 
     @abc.abstractmethod
-    def run(self, batch: Batch, trace: Trace, plan: "Plan | None") -> None:
+    def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
         """Record a pass: in float16 with the plan applied, or all in float32 if it is `None`."""
 
     @abc.abstractmethod
