@@ -42,17 +42,19 @@ class Patch:
 
     @contextlib.contextmanager
     def _install(self) -> Iterator[None]:
-        original = getattr(self._owner, self._name)
+        stored = inspect.getattr_static(self._owner, self._name, None)
+        is_class_method = isinstance(stored, classmethod)
+        original = stored.__func__ if is_class_method else getattr(self._owner, self._name)
 
         def dispatch(*args: object, **kwargs: object) -> object:
             detour = self._detour.get()
             return detour(original, *args, **kwargs) if detour else original(*args, **kwargs)
 
-        setattr(self._owner, self._name, dispatch)
+        setattr(self._owner, self._name, classmethod(dispatch) if is_class_method else dispatch)
         try:
             yield
         finally:
-            setattr(self._owner, self._name, original)
+            setattr(self._owner, self._name, stored if is_class_method else original)
 
     @contextlib.contextmanager
     def through(self, detour: Callable[..., object]) -> Iterator[None]:

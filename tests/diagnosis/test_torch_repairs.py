@@ -9,7 +9,7 @@ from support.torch_device import DEVICE
 from support.zoo import on_torch as zoo
 from torch import nn
 
-from halfstep import diagnose, repair
+from halfstep import diagnose, full_range, repair
 
 pytestmark = pytest.mark.usefixtures("on_torch_device")
 
@@ -60,7 +60,15 @@ def test_a_model_with_no_loss_works_in_plain_half_precision(order):
     report = diagnose(model, X)
     assert (report.float32_layers, report.modes) == (["1"], ("evaluation",))
     assert_works(repair(model, report).half(), autocast=False, x=X.half())
+    assert {weight.dtype for weight in model.parameters()} == {torch.float16}
+
+
+def test_half_leaves_a_float32_layer_wide_and_any_weight_that_would_overflow():
+    model = repair(broken(), ["1"]).half()
     assert [layer.weight.dtype for layer in model[:2]] == [torch.float16, torch.float32]
+    model = full_range(zoo.scaled(broken(), {"1": 1e4})).half()
+    assert [layer.weight.dtype for layer in model[:2]] == [torch.float16, torch.float32]
+    torch.testing.assert_close(model(X), broken()(X), atol=5e-3, rtol=0)
 
 
 def test_weights_that_arrive_in_half_precision_all_the_same():

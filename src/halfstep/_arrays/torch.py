@@ -6,6 +6,7 @@ PyTorch's batched kernels and lazy copies have private names. All in use are in 
 import contextlib
 import functools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -28,6 +29,8 @@ T = TypeVar("T")
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 """The ranks that decide together; `None` for all."""
+
+_notes_by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]]()
 
 ALONE: Any = object()
 """In place of a group: this rank decides for itself."""
@@ -287,7 +290,31 @@ def lazy_clone(tensor: Tensor) -> Tensor | None:
         return None
     if not tensor.untyped_storage().resizable():  # NumPy or a mapped file has the memory too.
         return None
-    return torch._lazy_clone(tensor.detach()) if tensor.is_cpu or tensor.is_cuda else None
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return None
+    if not _is_copy_on_write(tensor):  # Cloning is about to hide that it was written to.
+        _notes_by_storage.pop(tensor.untyped_storage(), None)
+    return torch._lazy_clone(tensor.detach())
+
+
+def _is_copy_on_write(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def notes_until_written(tensor: Tensor) -> dict[object, Tensor] | None:
+    """A table that is emptied by any write to the tensor's memory, if that can be watched.
+
+    A tensor's version misses a write through `.data`, by which adapters are merged. The mark that
+    a lazy clone leaves on the memory does not. The clone is dropped, so a write copies nothing.
+    """
+    if isinstance(tensor, DTensor):
+        return None
+    storage = tensor.untyped_storage()
+    if storage.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None  # A graph is replayed on whatever the weights are by then.
+    if storage.device.type != "meta" and lazy_clone(tensor) is None:
+        return None
+    return _notes_by_storage.setdefault(storage, {})
 
 
 def cheapest_copy(tensor: Tensor) -> Tensor:
@@ -298,7 +325,10 @@ def cheapest_copy(tensor: Tensor) -> Tensor:
 
 def is_untouched(tensor: Tensor, copy: Tensor) -> bool:
     """Whether `copy` is a lazy clone, and no one has asked to write to the tensor since."""
-    return torch._C._is_cow_tensor(copy) and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    if not (_is_copy_on_write(copy) and _is_copy_on_write(tensor)):
+        return False
+    # After a write, another lazy clone may have marked the tensor again.
+    return torch._C._data_address(copy) == torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def version(tensor: Tensor) -> int:

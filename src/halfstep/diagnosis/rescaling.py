@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Collection
 
 from halfstep.diagnosis import roles
+from halfstep.diagnosis.comparison import TraceComparison
 from halfstep.diagnosis.cures import Cures
 from halfstep.diagnosis.plan_result import CLOSE, PlanResult
 from halfstep.diagnosis.trace import Probe
@@ -23,6 +24,22 @@ def with_products(probe: Probe, result: PlanResult, plan: Collection[str]) -> se
         if has_matrix and path not in called:  # Such as an expert that no token went to.
             multiplying.add(path)
     return {path for path in cures.shortest(plan) if cures.covered_by({path}) & multiplying}
+
+
+def in_effect(
+    probe: Probe, comparisons: list[TraceComparison], rescaled: Collection[str]
+) -> frozenset[str]:
+    """Without the layers whose products all stayed float32, as a fused recurrence's do."""
+    cures = Cures(probe)
+    counted = [key for comparison in comparisons for key in comparison.half.multiply_adds]
+    in_float16 = {path for path, is_half in counted if is_half}
+    in_float32 = {path for path, is_half in counted if not is_half}
+    kept = set()
+    for path in rescaled:
+        covered = cures.covered_by({path})
+        if covered & in_float16 or not covered & in_float32:
+            kept.add(path)
+    return frozenset(kept)
 
 
 def most_rescaled(

@@ -132,7 +132,8 @@ class Search:
         layers = sorted(self._cures.shortest(plan))
         applied = Plan(tuple(layers), rescaled_layers=tuple(sorted(rescaled)))
         comparisons = [self._runs.compare(run, applied, scale) for run in self._references]
-        return PlanResult(frozenset(plan), comparisons, frozenset(rescaled))
+        in_effect = rescaling.in_effect(self._runs.probe, comparisons, rescaled)
+        return PlanResult(frozenset(plan), comparisons, in_effect)
 
     def _predicted(self) -> set[str]:
         """The layers that float32's ranges call for, before any plan is tried."""

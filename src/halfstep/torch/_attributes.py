@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from halfstep import _randomness
 from halfstep.integrations import torchmetrics
 from halfstep.torch import _compat
+from halfstep.torch._repair import OVERRIDES
 
 Edit: TypeAlias = Callable[[], object]
 """Makes one change again."""
@@ -262,6 +263,9 @@ def _edits(container: _Container, old: _Container, new: _Container) -> list[Edit
 def _edits_of_dict(
     container: dict[Any, Any], old: dict[Any, Any], new: dict[Any, Any]
 ) -> list[Edit]:
+    if _compat.CHILDREN in container:  # It is a module's, whose repair is no effect of a pass.
+        old = {key: value for key, value in old.items() if key not in OVERRIDES}
+        new = {key: value for key, value in new.items() if key not in OVERRIDES}
     removed = [key for key in old if key not in new]
     assigned = [(key, value) for key, value in new.items() if old.get(key, _ABSENT) is not value]
     edits: list[Edit] = [functools.partial(_remove, container, key) for key in removed]

@@ -11,8 +11,9 @@ from halfstep._arrays.torch import DTensor
 from halfstep.core.state import Scalar
 from halfstep.torch import _compat
 from halfstep.torch._copies import MutationCache, TensorSnapshot, choose
+from halfstep.torch._repair import OVERRIDES
 
-_MACHINERY = frozenset(vars(nn.Module()))  # The attributes that every module has.
+_MACHINERY = frozenset([*vars(nn.Module()), *OVERRIDES])  # What every module has, and repairs.
 _ABSENT = object()
 
 _Table: TypeAlias = dict[str, Any]

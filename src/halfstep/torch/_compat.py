@@ -8,12 +8,14 @@ import functools
 import gc
 import importlib
 import inspect
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -39,13 +41,24 @@ EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 AUTOCAST_SWITCH = Patch(torch, "set_autocast_enabled")
 AUTOCAST_DTYPE = Patch(torch, "set_autocast_dtype")
 
+# Both keep code to run in the backward pass, where no mode of the forward pass is in force.
+CHECKPOINT_FRAME = Patch(torch.utils.checkpoint, "_CheckpointFrame")
+CUSTOM_FUNCTION = Patch(torch.autograd.Function, "apply")
+
+MODULE_CALL = Patch(nn.Module, "_call_impl")
+"""A hook on all modules would be for all threads, and would run after `forward` is looked up."""
+
+NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
+
 ACCELERATOR = torch._C._get_accelerator().type.replace("cpu", "cuda")
 """The type of device that this build has besides the CPU. Asking so starts no driver."""
 
 CHILDREN = "_modules"
 """The attribute in which a module keeps its submodules."""
 
-# The methods behind `.half()`, `DataParallel` and `torch.jit.script`, none of which has a hook.
+# The methods behind a call, `.half()`, `DataParallel` and `torch.jit.script`, which no hook
+# goes round.
+CALL = "_call_impl"
 CONVERT = "_apply"
 REPLICATE = "_replicate_for_data_parallel"
 SCRIPT = "__prepare_scriptable__"
@@ -61,6 +74,54 @@ def autocast_device(model: nn.Module) -> str:
 def autocast_for(model: nn.Module, dtype: torch.dtype) -> torch.autocast:
     """Autocast on the model's device. `torch.float32` turns it off."""
     return torch.autocast(autocast_device(model), dtype, enabled=dtype != torch.float32)
+
+
+def autocast_off(device: str) -> contextlib.AbstractContextManager[object]:
+    """A block with autocast off, which costs next to nothing if it is off already."""
+    # A graph that is being traced may be run under autocast later.
+    if torch.is_autocast_enabled(device) or torch.compiler.is_compiling():
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()
+
+
+def innermost_function_mode() -> object:
+    """The `TorchFunctionMode` that would see the next operation first, or `None`."""
+    return torch.overrides._get_current_function_mode()
+
+
+def leave_function_mode() -> None:
+    """Take off the innermost mode. PyTorch does so itself only while that handles an operation."""
+    torch._C._pop_torch_function_stack()
+
+
+def resume_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Undo `leave_function_mode`."""
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def _unaware_of_modes(function: Any) -> Callable[..., object]:
+    """A copy that runs its own code, where the function would hand the whole call to a mode."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+multi_head_attention = _unaware_of_modes(nn.functional.multi_head_attention_forward)
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    has_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or has_dual_level
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it holds its values as they are: neither sparse nor nested, nor packed by a class."""
+    is_packed = hasattr(type(tensor), "__tensor_flatten__") and not _is_distributeds(type(tensor))
+    return tensor.layout == torch.strided and not (tensor.is_nested or is_packed)
+
+
+def _is_distributeds(cls: type) -> bool:
+    return cls.__module__.startswith("torch.distributed")
 
 
 def forget_compiled_code() -> None:
@@ -128,6 +189,14 @@ def users_class(module: nn.Module) -> type:
 def is_pytorchs_own(module: nn.Module) -> bool:
     """Whether its class is PyTorch's, and so holds no code of the user's."""
     return users_class(module).__module__.startswith("torch.")
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether its `forward` only distributes or compiles that of another module."""
+    cls = users_class(module)
+    return _is_distributeds(cls) or cls.__module__.startswith(
+        ("torch.nn.parallel", "torch._dynamo")
+    )
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
@@ -221,6 +290,11 @@ def apply_to_tensors(
     return type(module)._apply(module, function, *args, **kwargs)
 
 
+def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """What the module's class does when it is called: its hooks, and `forward`."""
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
 def replicate(module: nn.Module) -> nn.Module:
     """The shallow copy that `DataParallel` makes, attributes and all."""
     return type(module)._replicate_for_data_parallel(module)
@@ -237,6 +311,13 @@ def leave_fused_path(module: nn.Module) -> None:
 def is_in_backward() -> bool:
     """Whether gradients are being computed, as opposed to a checkpointed part being run again."""
     return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+
+
+def differentiates_half_precision() -> bool:
+    """Whether the backward pass is at an operation whose result was in half precision."""
+    node = torch._C._current_autograd_node()
+    dtypes = [] if node is None else [metadata.dtype for metadata in node._input_metadata]
+    return torch.float16 in dtypes or torch.bfloat16 in dtypes
 
 
 def writes_in_place(operation: "torch._ops.OpOverload") -> bool:

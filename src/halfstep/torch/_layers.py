@@ -91,7 +91,7 @@ def describe(path: str, module: nn.Module) -> Layer:
         is_list=isinstance(module, _LISTS),
         shapes=tuple(tuple(weight.shape) for weight in inner.parameters(recurse=is_leaf)),
         # Autocast casts down for matrix products and convolutions, and for little else.
-        casts_inputs=is_leaf and has_products(module) and not _repair.is_pinned(module),
+        casts_inputs=is_leaf and has_products(module) and not _repair.is_treated(module),
         epsilon=smallest_epsilon(module),
         code=None if _compat.is_pytorchs_own(inner) else _compat.users_class(inner),
     )

@@ -9,10 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
+from halfstep.integrations import bitsandbytes
+
 
 def multiply_adds(name: str, args: tuple[Any, ...], result: Any) -> int:
     """Those of one call of the ATen operation with that name, or 0 if it holds no product."""
     if name in ("mm", "bmm", "mv"):
+        return _of_product(left=args[0], result=result)
+    if name in bitsandbytes.PRODUCTS:
+        return _of_product(left=args[0], result=result[0] if isinstance(result, tuple) else result)
+    if name in ("_grouped_mm", "grouped_mm_fallback"):
         return _of_product(left=args[0], result=result)
     if name in ("addmm", "baddbmm", "addmv"):  # These take what is added first.
         return _of_product(left=args[1], result=result)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from halfstep._arrays import torch as arrays
 from halfstep.diagnosis.trace import Trace
-from halfstep.torch import _compat
+from halfstep.integrations import bitsandbytes
+from halfstep.torch import _compat, _treated
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._multiply_adds import multiply_adds
-from halfstep.torch._repair import HALVES
+from halfstep.torch._widening import HALVES
 
 # What a seed gives can depend on the dtype, so these draw in float32 in both passes.
 _DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal", "native_dropout"}
@@ -74,9 +75,12 @@ class _InFloat32(_Counting):
     """Nothing is narrowed, and a weight is widened only for as long as it is being used."""
 
     def _run(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
+        if func.is_view or _treated.is_as_written():
+            return func(*args, **kwargs)
         # Autograd casts each gradient to the dtype of its tensor, and checks that it has it.
-        casts_a_gradient = name == "_to_copy" and _compat.is_in_backward()
-        if func.is_view or casts_a_gradient:
+        if _compat.is_in_backward() and (
+            name == "_to_copy" or _compat.differentiates_half_precision()
+        ):
             return func(*args, **kwargs)
         if _compat.writes_in_place(func):
             target = args[:1]
@@ -86,7 +90,8 @@ class _InFloat32(_Counting):
             return func(*_widened(args), **_widened(kwargs))
         # A custom kernel may take nothing but half precision, so it is only watched.
         result = func(*args, **kwargs)
-        if _holds_half(result) and self._trace.narrow_at is None:
+        is_a_stored_weight = name in bitsandbytes.DEQUANTIZERS
+        if _holds_half(result) and not is_a_stored_weight and self._trace.narrow_at is None:
             self._trace.narrow_at = self._trace.path
         return result
 

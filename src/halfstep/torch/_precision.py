@@ -1,25 +1,27 @@
-"""Applies a plan to a PyTorch module: keeps some of its parts in float32."""
+"""Applies a plan to a PyTorch module: gives some of its parts their treatments."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.plan import ALL_RESCALED, Plan, Treatment
 from halfstep.diagnosis.trace import ROOT
-from halfstep.integrations import peft, transformers
+from halfstep.integrations import diffusers, offloading, peft, transformers
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _compat, _layers, _repair
-from halfstep.torch._repair import HALVES, AutocastForward
+from halfstep.torch._repair import AutocastForward, NormForward
+from halfstep.torch._widening import HALVES
 
 _IN_CONFIG = "halfstep_plan"
 _FUSED_PATH = ("activation_relu_or_gelu", "use_nested_tensor")
 
 
 def apply(model: nn.Module, plan: Plan) -> None:
-    """Keep the plan's layers in float32 from now on."""
+    """Give the plan's layers their treatments from now on."""
     everything = _layers.all_modules(model)
     structure = _layers.structure(model)
     layers = dict(structure)
@@ -29,28 +31,24 @@ def apply(model: nn.Module, plan: Plan) -> None:
         for path in plan.layers
         if path in everything and path not in layers
     )
-    _pin(model, [everything[path] for path in plan.located_in(structure + parts).layers])
+    treatments = plan.located_in(structure + parts).treatments
+    _treat(model, {everything[path]: treatment for path, treatment in treatments.items()})
     record(model)
 
 
+def full_range(model: Any) -> Any:
+    """Rescale all of a module, or of each module in a pipeline."""
+    for module in [model] if isinstance(model, nn.Module) else diffusers.models_in(model):
+        apply(module, ALL_RESCALED)
+    return model
+
+
 def apply_undoably(model: nn.Module, plan: Plan) -> Undo:
-    """`apply`, with a function that takes it back. Widening loses no bits, so nothing is kept."""
+    """`apply`, with a function that takes it back."""
     restore_overrides = _bookmark_overrides(model)
-    halves = [
-        (table, name, tensor.dtype)
-        for module in _with_tables(model)
-        for table in _compat.tables(module)
-        for name, tensor in table.items()
-        if _repair.can_widen(tensor)
-    ]
 
     def undo() -> None:
         restore_overrides()
-        for table, name, dtype in halves:
-            if isinstance(table[name], nn.Parameter):
-                table[name].data = table[name].data.to(dtype)
-            else:
-                table[name] = table[name].to(dtype)
         _forget_record(model)
         record(model)
 
@@ -74,7 +72,7 @@ def record(model: nn.Module) -> None:
     if not plan.layers:
         return
     named = tuple((path, kind) for path, kind in plan.structure if path in (ROOT, *plan.layers))
-    stored = Plan(plan.layers, named).to_dict()
+    stored = plan.renamed(plan.layers, named).to_dict()
     setattr(pretrained.config, _IN_CONFIG, stored)
     peft.keep_with_adapters(_layers.bare(model), _IN_CONFIG, stored)
 
@@ -87,20 +85,24 @@ def _forget_record(model: nn.Module) -> None:
 
 
 def current_plan(model: nn.Module) -> Plan:
-    """The outermost layers that are kept in float32 now."""
-    pinned = [path for path, module in _layers.modules(model).items() if _repair.is_pinned(module)]
-    outermost = [path for path in pinned if path == ROOT or _layers.parent(path) not in pinned]
-    return Plan(tuple(outermost), _layers.structure(model))
+    """The layers that have a stronger treatment now than the layer around them."""
+    modules = _layers.modules(model)
+    treatments = {}
+    for path, module in modules.items():
+        treatment = _repair.treatment_of(module)
+        if path == ROOT or treatment > _repair.treatment_of(modules[_layers.parent(path)]):
+            treatments[path] = treatment
+    return Plan.of(treatments, _layers.structure(model))
 
 
 def is_applied(model: nn.Module, plan: Plan) -> bool:
-    """Whether the model keeps all the plan's layers in float32."""
+    """Whether each of the plan's layers has at least its treatment."""
     try:
-        located = plan.located_in(_layers.structure(model))
+        wanted = plan.located_in(_layers.structure(model)).treatments
     except ValueError:  # It is for another model.
         return False
     modules = _layers.modules(model)
-    return all(_repair.is_pinned(modules[path]) for path in located.layers)
+    return all(_repair.treatment_of(modules[path]) >= wanted[path] for path in wanted)
 
 
 def carried_plan(model: nn.Module) -> Plan | None:
@@ -114,12 +116,12 @@ def carried_plan(model: nn.Module) -> Plan | None:
     return plan if plan.layers else None
 
 
-def _pin(model: nn.Module, chosen: list[nn.Module]) -> None:
-    """Keep those modules in float32, and let the rest of the model take their outputs."""
-    for module in chosen:
-        _repair.pin(module)
+def _treat(model: nn.Module, chosen: Mapping[nn.Module, Treatment]) -> None:
+    """Treat those modules, and let the rest of the model take their outputs."""
+    for module, treatment in chosen.items():
+        _repair.treat(module, treatment)
     root = _layers.all_modules(model)[ROOT]
-    if chosen and not _repair.is_pinned(root):
+    if chosen and not _repair.is_treated(root):
         vars(root)[_compat.CONVERT] = functools.partial(_convert_and_blend, root)
         vars(root)[_compat.SCRIPT] = functools.partial(_repair.for_torchscript, root)
         _autocast_unrepaired(root)
@@ -136,90 +138,104 @@ def _convert_and_blend(
 
 def _autocast_unrepaired(module: nn.Module) -> Tensor | None:
     """Let the parts with half-precision weights take float32 too. Return one of those weights."""
-    if _repair.is_pinned(module) or isinstance(module, torch.jit.ScriptModule):
+    if _repair.is_treated(module) or isinstance(module, torch.jit.ScriptModule):
         return None
-    if any(map(_repair.is_pinned, module.modules())):
+    if any(map(_repair.is_treated, module.modules())):
         _compat.leave_fused_path(module)
-    is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    if _compat.is_pytorchs_own(module) and not (is_lookup or _layers.has_products(module)):
-        _repair.widen_storage(module)  # Autocast leaves the weights of norms as they are.
+    if _is_like_a_norm(module):
+        own = [*module.parameters(), *module.buffers()]
+        has_halves = any(tensor.dtype in HALVES for tensor in own)
+        _repair.set_forward(module, NormForward if has_halves else None)
+        return None
     weights = [*module.parameters(recurse=False), *map(_autocast_unrepaired, module.children())]
     half = next((w for w in weights if w is not None and w.dtype in HALVES), None)
-    if half is None or half.is_meta:
+    if half is None:
         _repair.set_forward(module, None)
     else:
         _repair.set_forward(module, lambda m: AutocastForward(m, half.device.type, half.dtype))
     return half
 
 
+def _is_like_a_norm(module: nn.Module) -> bool:
+    """Whether it is a layer of PyTorch's whose weights are neither multiplied nor looked up."""
+    if not _compat.is_pytorchs_own(module) or _compat.children(module):
+        return False
+    return not (isinstance(module, nn.Embedding | nn.EmbeddingBag) or _layers.has_products(module))
+
+
 @contextlib.contextmanager
-def tried(model: nn.Module, chosen: Collection[nn.Module], halved: bool) -> Iterator[None]:
+def tried(model: nn.Module, chosen: Mapping[nn.Module, Treatment], halved: bool) -> Iterator[None]:
     """The model as `repair` would leave it and, if `halved`, after `.half()`. All is undone."""
-
-    def may_change(tensor: Tensor) -> bool:
-        return halved or (bool(chosen) and _repair.can_widen(tensor))
-
     with contextlib.ExitStack() as undo:
         undo.callback(_bookmark_overrides(model))
-        undo.enter_context(_stand_ins(model, may_change))
-        _pin(model, [*chosen])
+        _treat(model, chosen)
         if halved:
+            undo.enter_context(_stand_ins(model))
             model.half()
         yield
 
 
 @contextlib.contextmanager
-def as_reference(model: nn.Module, frozen_only: bool = False) -> Iterator[None]:
-    """Widen biases and recurrent layers, whose dtype is checked before any operation is run."""
-    recurrent = {
-        id(w) for m in model.modules() if isinstance(m, nn.RNNBase) for w in m.parameters()
-    }
+def as_reference(model: nn.Module) -> Iterator[None]:
+    """A block in which the model is in float32, and so is any other that this thread calls."""
+    with contextlib.ExitStack() as undo:
 
-    def is_checked(weight: Tensor) -> bool:
-        if not isinstance(weight, nn.Parameter) or (frozen_only and weight.requires_grad):
-            return False
-        return weight.dtype in HALVES and (weight.ndim < 2 or id(weight) in recurrent)
+        def widen(module: nn.Module) -> None:
+            undo.callback(_bookmark_overrides(module))
+            _repair.treat(module, Treatment.FLOAT32)
 
-    with _stand_ins(model, is_checked) as stand_ins:
-        for weight in stand_ins:
-            weight.data = weight.data.float()
+        def call(
+            original: Callable[..., object], module: nn.Module, /, *args: Any, **kwargs: Any
+        ) -> object:
+            is_wide = _repair.treatment_of(module) == Treatment.FLOAT32
+            if is_wide or isinstance(module, torch.jit.ScriptModule):
+                return original(module, *args, **kwargs)
+            widen(module)
+            return vars(module)[_compat.CALL](*args, **kwargs)
+
+        widen(model)
+        undo.enter_context(_compat.MODULE_CALL.through(call))
         yield
 
 
+def left_in_half_precision(modules: Mapping[str, nn.Module]) -> str | None:
+    """The path of one of these layers in which something has refused float32."""
+    for path, layer in reversed(modules.items()):  # Those inside a layer come before it.
+        if any(map(_repair.needs_half_precision, layer.modules())):
+            return path
+    return None
+
+
 @contextlib.contextmanager
-def _stand_ins(
-    model: nn.Module, may_change: Callable[[Tensor], bool]
-) -> Iterator[Collection[Tensor]]:
-    """Replace those weights and buffers with views, which can be converted without harm."""
-    chosen = (
-        t for t in (*model.parameters(), *model.buffers()) if type(t) in (Tensor, nn.Parameter)
-    )
+def _stand_ins(model: nn.Module) -> Iterator[None]:
+    """Replace the weights and buffers with views, which can be converted without harm."""
     views = {
         id(t): nn.Parameter(t.data, t.requires_grad) if isinstance(t, nn.Parameter) else t.data
-        for t in chosen
-        if may_change(t)
+        for t in (*model.parameters(), *model.buffers())
+        if type(t) in (Tensor, nn.Parameter)
     }
     with contextlib.ExitStack() as undo:
-        modules = _with_tables(model) if views else []
-        for table in (table for module in modules for table in _compat.tables(module)):
+        for table in (table for module in _with_tables(model) for table in _compat.tables(module)):
             own = {name: tensor for name, tensor in table.items() if id(tensor) in views}
             undo.callback(table.update, own)
             table |= {name: views[id(tensor)] for name, tensor in own.items()}
-        yield views.values()
+        yield
 
 
 def _bookmark_overrides(model: nn.Module) -> Undo:
     """Return a function that puts back the attributes that a repair sets."""
-    names = (*_repair.OVERRIDES, *_FUSED_PATH)
     saved = []
     for module in model.modules():
-        attributes = vars(module)
-        saved.append((attributes, {name: attributes[name] for name in names if name in attributes}))
+        table, key = offloading.place_of_forward(module)
+        saved.append((table, (key,), dict(table)))
+        saved.append((vars(module), (*_repair.OVERRIDES, *_FUSED_PATH), dict(vars(module))))
 
     def restore() -> None:
-        for attributes, own in saved:
+        for table, names, before in saved:
             for name in names:
-                attributes.pop(name, None)
-            attributes.update(own)
+                if name in before:
+                    table[name] = before[name]
+                else:
+                    table.pop(name, None)
 
     return restore

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from halfstep.diagnosis import blame
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
-from halfstep.torch import _compat, _layers, _operations, _precision
+from halfstep.integrations import bitsandbytes, offloading
+from halfstep.torch import _compat, _layers, _operations, _precision, _treated, _widening
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._engine import graph_of, loss_and_logs
@@ -46,7 +47,7 @@ class ModelProbe(Probe):
         self._loss_fn = loss_fn
         self.loss_code = loss_fn
         self.has_loss = loss_fn is not None
-        self._devices = {weight.device for weight in model.parameters()} or {torch.device("cpu")}
+        self._devices = _devices_of(model)
         self._latest_inputs: dict[str, _InputSpec] = {}
 
         modules = _layers.modules(model)
@@ -75,7 +76,7 @@ class ModelProbe(Probe):
         for path, name, tensor in self._float_tensors():
             values = arrays.whole(tensor.detach())
             has_min_and_max = values.itemsize > 1 and values.layout == torch.strided
-            if not (has_min_and_max and values.numel()):
+            if not (has_min_and_max and values.numel()) or values.is_meta:
                 continue
             ends = torch.stack(values.aminmax())  # Screening asks nothing that these do not say.
             yield Weight(
@@ -95,10 +96,9 @@ class ModelProbe(Probe):
         return [to_numpy(tensor) for tensor in floats_in(tensors)]
 
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
-        float32 = None if plan is None else plan.layers
-        is_reference = float32 is None
+        is_reference = plan is None
         batch = map_arrays(functools.partial(_copy_input, self._input_dtype(is_reference)), batch)
-        with self._running(self._model, trace, float32) as undo:
+        with self._running(self._model, trace, plan) as undo:
             _set_gradients_aside(self._model.parameters(), undo)
             # The hooks go before the backward pass, where checkpointing would call them again.
             with self._autocast(half=not is_reference), self._watching(trace, Taps(undo)):
@@ -120,7 +120,7 @@ class ModelProbe(Probe):
         dtype = spec.dtype if half else torch.float32
         zeros = torch.zeros(spec.shape, dtype=dtype, device=spec.device)
         trace = Trace(scale=1.0, training=False)
-        with self._running(module, trace, float32=() if half else None), self._autocast(half):
+        with self._running(module, trace, Plan() if half else None), self._autocast(half):
             outputs = floats_in(module(zeros))
         return range_of(outputs[0]) if outputs else None
 
@@ -144,7 +144,7 @@ class ModelProbe(Probe):
 
     @contextlib.contextmanager
     def _running(
-        self, model: nn.Module, trace: Trace, float32: Collection[str] | None
+        self, model: nn.Module, trace: Trace, plan: Plan | None
     ) -> Iterator[contextlib.ExitStack]:
         """The model in that mode and precision. What a pass disturbs is put back afterwards."""
         with contextlib.ExitStack() as undo:
@@ -157,16 +157,22 @@ class ModelProbe(Probe):
                 for module in model.modules():
                     undo.callback(setattr, module, "training", module.training)
                 model.train(trace.training)
-            if float32 is None:
+            if plan is None:
                 undo.enter_context(_precision.as_reference(model))
+                undo.callback(self._note_half_precision, trace)
             else:
-                chosen = [self._modules[path] for path in float32]
+                chosen = {self._modules[path]: how for path, how in plan.treatments.items()}
                 undo.enter_context(_precision.tried(model, chosen, halved=not self.has_loss))
+            undo.enter_context(_widening.quietly())
+            undo.enter_context(bitsandbytes.weights_left_in_place(model))
             undo.enter_context(_compat.EAGER)
             undo.enter_context(_compat.unsynced(model))
             undo.enter_context(torch.set_grad_enabled(trace.training))
-            undo.enter_context(_operations.watched(trace, is_reference=float32 is None))
+            undo.enter_context(_operations.watched(trace, is_reference=plan is None))
             yield undo
+
+    def _note_half_precision(self, trace: Trace) -> None:
+        trace.narrow_at = trace.narrow_at or _precision.left_in_half_precision(self._modules)
 
     @contextlib.contextmanager
     def _autocast(self, half: bool) -> Iterator[None]:
@@ -181,12 +187,14 @@ class ModelProbe(Probe):
     def _watching(self, trace: Trace, taps: Taps) -> Iterator[None]:
         """Record what goes into each layer, and what comes out."""
 
+        @_treated.untreated
         def enter(path: str, _: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
             taps.record(trace.enter(path), (args, kwargs))
             only = args[0] if len(args) == 1 and not kwargs else None
             if isinstance(only, Tensor) and only.is_floating_point():
                 self._latest_inputs[path] = _InputSpec(only.shape, only.dtype, only.device)
 
+        @_treated.untreated
         def leave(path: str, _: nn.Module, args: object, output: object) -> None:
             taps.record(trace.leave(path), output)
 
@@ -210,6 +218,14 @@ class ModelProbe(Probe):
         for path, name, weight in self._float_tensors():
             if isinstance(weight, nn.Parameter) and weight.grad is not None:
                 trace.weight_gradients[path, name] = range_of(weight.grad, masks=False)
+
+
+def _devices_of(model: nn.Module) -> set[torch.device]:
+    """Those on which it computes. An offloaded weight is on "meta" between passes."""
+    devices = {weight.device for weight in model.parameters() if not weight.is_meta}
+    for module in model.modules():
+        devices.update(offloading.devices_of(module))
+    return devices or {torch.device("cpu")}
 
 
 def _lazy_tensors(module: nn.Module) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Keeps one module in float32, and keeps it so. Pickles of repaired modules name this file.
+"""Gives one module its treatment, and keeps it so. Pickles of repaired modules name this file.
 
 It overrides methods on the instance. Hooks will not do, as a caller may call `forward` itself, and
 a wrapping module would rename the weights.
@@ -6,6 +6,7 @@ a wrapping module would rename the weights.
 
 import copy
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from types import CodeType
@@ -13,50 +14,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from halfstep.torch import _compat
-from halfstep.torch._batches import map_arrays
-
-HALVES = (torch.float16, torch.bfloat16)
+from halfstep.diagnosis.plan import Treatment
+from halfstep.integrations import bitsandbytes, offloading
+from halfstep.torch import _compat, _treated, _widening
+from halfstep.torch._batches import arrays_in, map_arrays
+from halfstep.torch._widening import HALVES
 
 _PINNED = "_halfstep_float32"
-OVERRIDES = ("forward", _compat.CONVERT, _compat.REPLICATE, _compat.SCRIPT, _PINNED)
+_RESCALED = "_halfstep_rescaled"
+OVERRIDES = (
+    "forward",
+    _compat.CALL,
+    _compat.CONVERT,
+    _compat.REPLICATE,
+    _compat.SCRIPT,
+    _PINNED,
+    _RESCALED,
+)
 """The attributes that a repair may set on a module."""
 
-
-def _widened(x: Any) -> Any:
-    """`x`, with every half-precision tensor in it as float32."""
-    if isinstance(x, Tensor):
-        return x.float() if x.dtype in HALVES else x
-    if type(x) is tuple:
-        return tuple([_widened(item) for item in x])
-    if not torch.compiler.is_compiling():
-        return map_arrays(_widened_array, x)
-    # The compiler cannot trace `map_arrays`, so there only the plain containers are opened.
-    if type(x) is list:
-        return [_widened(item) for item in x]
-    if type(x) is dict:
-        return {key: _widened(item) for key, item in x.items()}
-    return x
+_REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
 
 
-def _widened_array(array: Any) -> Any:
-    """NumPy's arrays stay as they are."""
-    return _widened(array) if isinstance(array, Tensor) else array
-
-
-class _WideWeights(TorchFunctionMode):
-    """Widens each weight as it is used, where it is stored or gathered in half precision."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: tuple[object, ...] = (),
-        kwargs: Any = None,
-    ) -> object:
-        return func(*_widened(args), **_widened(kwargs or {}))
+def _widened_inputs(inputs: Any) -> Any:
+    if torch.compiler.is_compiling():  # It cannot trace `map_arrays`, which opens any container.
+        return _widening.widened(inputs)
+    return map_arrays(_widening.widened, inputs)
 
 
 class _Forward:
@@ -64,15 +48,30 @@ class _Forward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        # Another library, such as Accelerate, may have set `forward` on the instance before.
-        self.replaced: Callable[..., object] | None = vars(module).get("forward")
+        # Another library may have set `forward` on the instance before.
+        table, key = offloading.place_of_forward(module)
+        self.replaced: Callable[..., object] | None = table.get(key)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        raise NotImplementedError
 
     def _original(self, *args: object, **kwargs: object) -> object:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    # These three make it look like the method, whose signature Transformers reads.
+    def bound_to(self, module: nn.Module) -> "_Forward":
+        """The same, for a shallow copy of the module."""
+        if module is self.module:
+            return self
+        forward = copy.copy(self)
+        forward.module = module
+        if inspect.ismethod(self.replaced) or isinstance(self.replaced, _Forward):
+            forward.replaced = functools.partial(self.replaced.__func__, module)
+        return forward
+
+    # These make it look like the method, whose signature Transformers reads, and whose function
+    # Accelerate wraps and later binds again.
     __name__ = "forward"
 
     @property
@@ -83,27 +82,106 @@ class _Forward:
     def __code__(self) -> CodeType:
         return type(self.module).forward.__code__
 
+    @property
+    def __func__(self) -> Callable[..., object]:
+        return _Unbound(self)
 
-class Float32Forward(_Forward):
-    """Runs the module in float32, whatever its inputs, its weights and autocast say."""
+
+class _Unbound:
+    """A `_Forward` that takes its module as the first argument."""
+
+    __name__ = "forward"
+
+    def __init__(self, forward: _Forward) -> None:
+        self.forward = forward
+
+    def __call__(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        return self.forward.bound_to(module)(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.forward.module).forward)
+
+
+class TreatedForward(_Forward):
+    """Runs the module as its treatment says, whatever its inputs, its weights and autocast say."""
+
+    is_quantized = False
+    needs_half_precision = False
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.is_quantized = bitsandbytes.is_linear(module)
+
+    def _is_rescaled(self) -> bool:
+        return _PINNED not in self.module.__dict__
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        if self.needs_half_precision:
+            return _treated.run_in_float16(self._original, *args, **kwargs)
         if torch.compiler.is_compiling():
-            _compat.compile_backward_without_autocast()
-        args = _widened(args)
-        kwargs = {name: _widened(value) for name, value in kwargs.items()}
-        with (
-            torch.autocast("cpu", enabled=False),
-            torch.autocast(_compat.ACCELERATOR, enabled=False),
-        ):
-            if not _uses_half_weights(self.module):
-                return self._original(*args, **kwargs)
-            with _WideWeights():
-                return self._original(*args, **kwargs)
+            return self._treated(args, kwargs)
+        try:
+            return self._treated(args, kwargs)
+        except _REFUSALS as error:
+            if not _treated.may_want_half_precision(error, self.module):
+                raise
+            return self._in_half_precision(error, args, kwargs)
+
+    def _treated(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        with _treated.Untreated():
+            args, kwargs = _widened_inputs((args, kwargs))
+            _widen_statistics(self.module)
+        code = self._dequantizing if self.is_quantized else self._original
+        return _treated.run(code, self._is_rescaled(), *args, **kwargs)
+
+    @torch.compiler.disable  # The compiler cannot trace bitsandbytes' classes of weights.
+    def _dequantizing(self, x: Tensor) -> Tensor:
+        """The layer's own kernel would narrow its input, and overflow in its output."""
+        layer: Any = self.module
+        with _treated.as_written():
+            make_weight = bitsandbytes.weight_maker(layer)
+        if make_weight is None:
+            return nn.functional.linear(x, layer.weight, layer.bias)
+        with _treated.Untreated():
+            return _widening.linear_by_constant(x, make_weight, layer.bias, self._is_rescaled())
+
+    def _in_half_precision(
+        self, refusal: Exception, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Run a layer that refuses float32, as some fused kernels do, in the dtype that it takes."""
+        kind = type(self.module).__name__
+        if not _treated.can_run_twice((args, kwargs)):
+            refusal.add_note(
+                f"halfstep runs this {kind} on float32 values. If its kernel takes only half "
+                'precision, choose another one, such as attn_implementation="sdpa".'
+            )
+            raise refusal
+        try:
+            result = _treated.run_in_float16(self._original, *args, **kwargs)
+        except _REFUSALS:
+            raise refusal from refusal.__cause__  # So the dtype was not what it objected to.
+        self.needs_half_precision = True
+        _widening.tell(
+            f"halfstep could not widen a {kind}, which refuses float32 ({refusal}). It runs in "
+            "float16, so its inputs and results have to stay below 65504."
+        )
+        return result
 
 
-class AutocastForward(_Forward):
-    """For a module with half-precision weights, which a float32 neighbour now hands float32."""
+class Float32Forward(TreatedForward):
+    """The forward in pickles from before layers could be rescaled."""
+
+    def _is_rescaled(self) -> bool:
+        return False
+
+
+class NeighbourForward(_Forward):
+    """For a module with half-precision weights, which a treated neighbour now hands float32."""
+
+
+class AutocastForward(NeighbourForward):
+    """Lets autocast narrow the inputs of its products."""
 
     def __init__(self, module: nn.Module, device: str, dtype: torch.dtype) -> None:
         super().__init__(module)
@@ -111,99 +189,156 @@ class AutocastForward(_Forward):
         self.dtype = dtype
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if torch.is_autocast_enabled(self.device):
+        device = self.device
+        if device == "meta":  # The weights are offloaded, and come to where the inputs are.
+            tensors = [x for x in arrays_in((args, kwargs)) if isinstance(x, Tensor)]
+            device = tensors[0].device.type if tensors else _compat.ACCELERATOR
+        if device == "meta" or torch.is_autocast_enabled(device):
             return self._original(*args, **kwargs)
-        with torch.autocast(self.device, self.dtype):
+        with torch.autocast(device, self.dtype):
             return self._original(*args, **kwargs)
 
 
-def _uses_half_weights(module: nn.Module) -> bool:
-    # Attention uses its children's weights without calling them.
-    weights = list(module.parameters(recurse=isinstance(module, nn.MultiheadAttention)))
-    # A list, because older compilers cannot trace `any` over a generator.
-    are_half = [weight.dtype in HALVES for weight in weights]
-    return any(are_half)
+class NormForward(NeighbourForward):
+    """Widens the weights as they are used, since autocast leaves those of norms as they are."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        inputs = args[0] if args else None
+        if not isinstance(inputs, Tensor):
+            return self._original(*args, **kwargs)
+        if inputs.dtype == torch.float32:
+            _widen_statistics(self.module)
+        own = [*self.module.parameters(), *self.module.buffers()]
+        if all([tensor.dtype == inputs.dtype for tensor in own if tensor.is_floating_point()]):
+            return self._original(*args, **kwargs)
+        result = _treated.run(self._original, False, *args, **kwargs)
+        return result.to(inputs.dtype) if isinstance(result, Tensor) else result
+
+
+def _widen_statistics(module: Any) -> None:
+    """A variance that is about to be updated has to hold the square of a value that was large."""
+    if not (module.training and isinstance(module, _compat.NORM_WITH_STATISTICS)):
+        return
+    if module.running_var is not None and module.running_var.dtype in HALVES:
+        module.running_mean = module.running_mean.float()
+        module.running_var = module.running_var.float()
 
 
 def _do_nothing(module: nn.Module, args: object) -> None:
     """A hook in pickles of the first release."""
 
 
-def is_pinned(module: nn.Module) -> bool:
-    """Whether the module is kept in float32. In old pickles only its `forward` shows that."""
-    return _PINNED in vars(module) or isinstance(vars(module).get("forward"), Float32Forward)
+def treatment_of(module: nn.Module) -> Treatment:
+    """The one that it was given. In old pickles only its `forward` shows that."""
+    attributes = vars(module)
+    if _PINNED in attributes or isinstance(attributes.get("forward"), Float32Forward):
+        return Treatment.FLOAT32
+    return Treatment.RESCALED if _RESCALED in attributes else Treatment.AS_IT_IS
+
+
+def is_treated(module: nn.Module) -> bool:
+    """Whether the module's values are kept in float32."""
+    return treatment_of(module) != Treatment.AS_IT_IS
+
+
+def needs_half_precision(module: nn.Module) -> bool:
+    """Whether the module is treated, and has been seen to refuse float32."""
+    table, key = offloading.place_of_forward(module)
+    forward = table.get(key)
+    return isinstance(forward, TreatedForward) and forward.needs_half_precision
 
 
 def set_forward(module: nn.Module, make: Callable[[nn.Module], _Forward] | None) -> None:
-    """Take off any `AutocastForward`, and then override `forward` with what `make` returns."""
-    attributes = vars(module)
-    current = attributes.get("forward")
-    if isinstance(current, AutocastForward):
-        del attributes["forward"]
-        if current.replaced is not None:
-            attributes["forward"] = current.replaced
+    """Take off any `NeighbourForward`, and then override `forward` with what `make` returns."""
+    table, key = offloading.place_of_forward(module)
+    current = table.get(key)
+    if isinstance(current, NeighbourForward):
+        if current.replaced is None and table is vars(module) and key == "forward":
+            del table[key]
+        else:
+            table[key] = current.__wrapped__
     if make is not None:
-        attributes["forward"] = make(module)
-        attributes[_compat.REPLICATE] = functools.partial(_replica, module)
+        table[key] = make(module)
+        vars(module)[_compat.REPLICATE] = functools.partial(_replica, module)
 
 
-def pin(module: nn.Module) -> None:
-    """Keep the module in float32, and each one inside it, which may be called on its own."""
+def treat(module: nn.Module, treatment: Treatment) -> None:
+    """Give at least that treatment to the module, and to each one inside it.
+
+    Those may be called on their own: by a checkpoint, in another thread, or by a method such as a
+    VAE's `decode`.
+    """
     for part in module.modules():
-        attributes = vars(part)
-        if _PINNED in attributes or isinstance(part, torch.jit.ScriptModule):
-            continue
-        if not is_pinned(part):
-            set_forward(part, Float32Forward)
-        attributes[_PINNED] = True
-        attributes[_compat.CONVERT] = functools.partial(_convert_but_keep_wide, part)
-        attributes[_compat.SCRIPT] = functools.partial(for_torchscript, part)
-        _compat.leave_fused_path(part)
-        widen_storage(part)
+        if not isinstance(part, torch.jit.ScriptModule):
+            _treat_alone(part, treatment)
 
 
-def can_widen(tensor: Tensor | None) -> bool:
-    """Whether the tensor is in half precision, and may be stored in float32 instead."""
-    if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
-        return False
-    if tensor.dtype == torch.bfloat16:
-        # It may be in training, and its optimizer's slots would no longer match.
-        return not tensor.requires_grad
-    return tensor.dtype == torch.float16
+def _treat_alone(module: nn.Module, treatment: Treatment) -> None:
+    attributes = vars(module)
+    is_float32 = max(treatment, treatment_of(module)) == Treatment.FLOAT32
+    attributes[_PINNED if is_float32 else _RESCALED] = True
+    attributes[_compat.CALL] = functools.partial(_call, module)
+    attributes[_compat.REPLICATE] = functools.partial(_replica, module)
+    if _compat.is_wrapper(module):
+        return
+    table, key = offloading.place_of_forward(module)
+    if not isinstance(table.get(key), TreatedForward):
+        set_forward(module, TreatedForward)
+    attributes[_compat.CONVERT] = functools.partial(_convert_but_keep_wide, module)
+    attributes[_compat.SCRIPT] = functools.partial(for_torchscript, module)
+    _compat.leave_fused_path(module)
 
 
-def widen_storage(module: nn.Module) -> None:
-    """Store the module's own tensors in float32, as callers cast inputs to `weight.dtype`."""
-    buffers, weights = _compat.tables(module)
-    for name, buffer in buffers.items():
-        if can_widen(buffer):
-            buffers[name] = buffer.float()
-    for weight in filter(can_widen, weights.values()):
-        weight.data = weight.data.float()
-        weight.grad = None
+def _call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Stands in for what runs the hooks and `forward`. Code that moves weights needs true dtypes."""
+    moves_weights = (
+        offloading.is_hooked(module)
+        or _compat.is_fully_sharded(module)
+        or _compat.is_wrapper(module)
+    )
+    if not moves_weights or torch.compiler.is_compiling():
+        return _compat.call(module, *args, **kwargs)
+    with _treated.as_written():
+        return _compat.call(module, *args, **kwargs)
 
 
 def _convert_but_keep_wide(
     module: nn.Module, convert: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
 ) -> nn.Module:
-    """Stands in for what `.half()` and `.to()` call. Tensors move, but are never narrowed."""
+    """Stands in for what `.half()` and `.to()` call. Tensors move, but may not be narrowed.
+
+    A float32 layer keeps all of them wide. A rescaled one keeps its buffers, which may be
+    frequencies or variances, and any weight that would overflow.
+    """
+    is_float32 = treatment_of(module) == Treatment.FLOAT32
+    kept_wide = {id(buffer) for buffer in module.buffers(recurse=False)}
 
     def convert_unless_narrowing(tensor: Tensor) -> Tensor:
         converted = convert(tensor)
-        narrowed = converted.dtype in HALVES and tensor.dtype not in HALVES
-        return tensor.to(converted.device) if narrowed else converted
+        narrowed = converted.dtype in HALVES and tensor.dtype == torch.float32
+        if narrowed and (is_float32 or id(tensor) in kept_wide or _overflows(tensor, converted)):
+            if isinstance(tensor, nn.Parameter):
+                kept_wide.add(id(tensor.grad))  # It is converted next, and has to match.
+            return tensor.to(converted.device)
+        return converted
 
     return _compat.apply_to_tensors(module, convert_unless_narrowing, *args, **kwargs)
 
 
+def _overflows(weight: Tensor, narrowed: Tensor) -> bool:
+    if not isinstance(weight, nn.Parameter) or nn.parameter.is_lazy(weight) or narrowed.is_meta:
+        return False
+    return bool(narrowed.isinf().any())
+
+
 def _replica(module: nn.Module) -> nn.Module:
-    """The copy for `DataParallel`, whose `forward` would otherwise still run the original."""
+    """The copy for `DataParallel`, whose overrides would otherwise still run the original."""
     replica = _compat.replicate(module)
-    forward = vars(replica).get("forward")
-    if isinstance(forward, _Forward):
-        own_forward = copy.copy(forward)
-        own_forward.module = replica
-        vars(replica)["forward"] = own_forward
+    attributes = vars(replica)
+    if isinstance(attributes.get("forward"), _Forward):
+        attributes["forward"] = attributes["forward"].bound_to(replica)
+    if _compat.CALL in attributes:
+        attributes[_compat.CALL] = functools.partial(_call, replica)
     return replica
 
 
@@ -231,11 +366,14 @@ def _without_overrides(module: nn.Module) -> nn.Module:
     return plain
 
 
-def _pass_on_pin(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A module that takes the place of a pinned one, as PEFT's adapters do, is pinned too."""
+def _pass_on_treatment(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A module that is added to a treated one, or replaces one as adapters do, is treated too."""
+    if child is None:
+        return
     old = _compat.children(parent).get(name)
-    if child is not None and old is not None and is_pinned(old):
-        pin(child)
+    treatment = max(treatment_of(parent), Treatment.AS_IT_IS if old is None else treatment_of(old))
+    if treatment != Treatment.AS_IT_IS:
+        treat(child, treatment)
 
 
-nn.modules.module.register_module_module_registration_hook(_pass_on_pin)
+nn.modules.module.register_module_module_registration_hook(_pass_on_treatment)

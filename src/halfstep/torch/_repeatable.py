@@ -49,7 +49,7 @@ def in_float32(model: nn.Module) -> Iterator[None]:
     """A block in which the model computes nothing in half precision."""
     with (
         _compat.EAGER,
-        _precision.as_reference(model, frozen_only=True),
+        _precision.as_reference(model),
         _operations.watched(Trace(1.0), is_reference=True),
     ):
         yield

@@ -1,5 +1,6 @@
 """Small PyTorch models: Transformers' own classes with random weights, and hand-written ones."""
 
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -60,15 +61,105 @@ def scaled(model: nn.Module, gains: dict[str, float]) -> nn.Module:
     return model
 
 
-def with_lora(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+def with_lora(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     import peft
 
     config = peft.LoraConfig(r=4, target_modules="all-linear")
-    model = peft.get_peft_model(model.to(dtype), config)
+    model = peft.get_peft_model(model if dtype is None else model.to(dtype), config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:  # As after some training. At zero, half the gradients would be too.
             nn.init.normal_(weight, std=1e-3)
     return model
+
+
+def quantized(model: nn.Module, bits: int, dtype: torch.dtype = torch.float16) -> nn.Module:
+    """The language model as Transformers loads it with bitsandbytes."""
+    import transformers
+
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+    )
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        model.half().save_pretrained(folder)
+        place = {"": torch.get_default_device()}
+        loaded = type(model).from_pretrained(
+            folder, dtype=dtype, quantization_config=config, device_map=place
+        )
+    for module in loaded.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # Keep to the path that GPUs take.
+            module.support_avx512bf16_for_cpu = False
+    return loaded
+
+
+class QuantizedEntry(TorchEntry):
+    """LoRA on a 4-bit base. Its reference has the same 4-bit weights, and computes in float32."""
+
+    def __init__(self, name: str, base: Callable[[], nn.Module]) -> None:
+        def build(dtype: torch.dtype = torch.float16) -> nn.Module:
+            torch.manual_seed(0)
+            model = quantized(base(), 4, dtype)
+            torch.manual_seed(0)
+            return with_lora(model, None)
+
+        super().__init__(name, build, text)
+        self.reference = lambda: build(torch.float32)
+
+
+def gemma_3() -> nn.Module:
+    """As in the released ones, the norms after the feed-forward blocks have huge weights."""
+    model = tiny("Gemma3ForCausalLM", head_dim=16, sliding_window=8, **CAUSAL)()
+    for block in model.model.layers:
+        block.post_feedforward_layernorm.weight.data[:2] = 6e4
+        block.post_attention_layernorm.weight.data[:2] = 1e4
+    return model
+
+
+def diffusion_transformer() -> nn.Module:
+    import diffusers
+
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=2,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        pooled_projection_dim=16,
+        axes_dims_rope=(4, 4, 8),
+    )
+    gains = {"transformer_blocks.1.ff.net.0.proj": 2e3, "transformer_blocks.1.ff.net.2": 2e3}
+    return scaled(model, gains)
+
+
+def latents() -> dict[str, Tensor]:
+    return {
+        "hidden_states": torch.randn(2, 12, 4),
+        "encoder_hidden_states": torch.randn(2, 4, 16),
+        "pooled_projections": torch.randn(2, 16),
+        "timestep": torch.rand(2),
+        "img_ids": torch.randint(4, (12, 3)).float(),
+        "txt_ids": torch.zeros(4, 3),
+    }
+
+
+def denoising_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    return (model(**batch).sample.float() - batch["hidden_states"]).square().mean()
+
+
+def vae_decoder() -> nn.Module:
+    """As in SDXL's, the activations grow from block to block."""
+    import diffusers
+
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(8, 8),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        norm_num_groups=2,
+    )
+    return scaled(vae.decoder, {"up_blocks.0.resnets.1.conv2": 1e4, "0.upsamplers.0.conv": 100})
 
 
 def tiny(
@@ -199,6 +290,15 @@ ENTRIES = [
         ),
         text,
     ),
+    QuantizedEntry("Llama, large gates, QLoRA", tiny("LlamaForCausalLM", GATES, **CAUSAL)),
+    TorchEntry("Gemma 3, float16 base, LoRA", lambda: with_lora(gemma_3(), torch.float16), text),
+    TorchEntry(
+        "Flux, large feed-forward, float16 base, LoRA",
+        lambda: with_lora(diffusion_transformer(), torch.float16),
+        latents,
+        denoising_loss,
+    ),
+    TorchEntry("VAE decoder, large", vae_decoder, lambda: torch.randn(2, 4, 4, 4), None),
     TorchEntry("Mixtral", tiny("MixtralForCausalLM", num_local_experts=4, **CAUSAL), text),
     TorchEntry(
         "Mamba", tiny("MambaForCausalLM", hidden_size=32, num_hidden_layers=2, vocab_size=100), text

@@ -1,0 +1,151 @@
+"""Runs a layer's own code under its treatment, and other libraries' machinery outside it."""
+
+import contextlib
+import contextvars
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep._errors import is_out_of_memory
+from halfstep.torch import _compat, _widening
+from halfstep.torch._batches import map_arrays
+from halfstep.torch._rescaled import scales
+from halfstep.torch._widening import Widening
+
+_ABOUT_A_DTYPE = re.compile(r"half|fp16|b?float(16|32)|bf16|dtype|scalar.?type", re.IGNORECASE)
+_ALREADY_HANDLED = "_halfstep_handled"
+
+_is_as_written = contextvars.ContextVar("is_as_written", default=False)
+
+
+def is_as_written() -> bool:
+    """Whether the code that is running has to be left with the dtypes that it asks for."""
+    return _is_as_written.get()
+
+
+@contextlib.contextmanager
+def _marked_as_written(is_so: bool) -> Iterator[None]:
+    token = _is_as_written.set(is_so)
+    try:
+        yield
+    finally:
+        _is_as_written.reset(token)
+
+
+class Untreated:
+    """A block outside the treatment of the layer that is running, if there is one."""
+
+    def __enter__(self) -> None:
+        self._mode = _compat.innermost_function_mode()
+        if isinstance(self._mode, Widening):
+            _compat.leave_function_mode()
+
+    def __exit__(self, *_: object) -> None:
+        if isinstance(self._mode, Widening):
+            _compat.resume_function_mode(self._mode)
+
+
+def untreated(hook: Callable[..., None]) -> Callable[..., None]:
+    """Decorate a hook that has to see true dtypes."""
+
+    @functools.wraps(hook)
+    def call(*args: object) -> None:
+        with Untreated():
+            hook(*args)
+
+    return call
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """A block in which half precision stays half precision, even in a float32 reference."""
+    with Untreated(), _marked_as_written(True):
+        yield
+
+
+def run(code: Callable[..., object], rescaled: bool, /, *args: object, **kwargs: object) -> object:
+    """Call the code under a treatment, in place of any that is in force."""
+    outer = _compat.innermost_function_mode()
+    with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
+        if not isinstance(outer, Widening):
+            return _run_outermost(code, rescaled, args, kwargs)
+        if outer.rescaled == rescaled:
+            return code(*args, **kwargs)
+        with Untreated(), Widening(rescaled):
+            return code(*args, **kwargs)
+
+
+def _run_outermost(
+    code: Callable[..., object], rescaled: bool, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    if torch.compiler.is_compiling():
+        _compat.compile_backward_without_autocast()
+        with Widening(rescaled):
+            return code(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_marked_as_written(False))
+        stack.enter_context(scales.sharing())
+        if torch.is_grad_enabled():  # What is put off until the backward pass has to be told.
+            stack.enter_context(_compat.CHECKPOINT_FRAME.through(_checkpoint_frame))
+            stack.enter_context(_compat.CUSTOM_FUNCTION.through(_apply_custom_function))
+        stack.enter_context(Widening(rescaled))
+        return code(*args, **kwargs)
+
+
+def _under_this_treatment(code: Callable[..., object]) -> Callable[..., object]:
+    """The code, for a checkpoint to run again in the backward pass as it runs now."""
+    mode = _compat.innermost_function_mode()
+    return functools.partial(run, code, mode.rescaled) if isinstance(mode, Widening) else code
+
+
+def _checkpoint_frame(
+    make_frame: Callable[..., object], recompute: Callable[..., object], *others: object
+) -> object:
+    return make_frame(_under_this_treatment(recompute), *others)
+
+
+def _apply_custom_function(
+    apply: Callable[..., object], cls: type, *args: Any, **kwargs: Any
+) -> Any:
+    """Its backward pass runs outside the treatment, so what it saves has to be float32."""
+    if not isinstance(_compat.innermost_function_mode(), Widening):
+        return apply(cls, *args, **kwargs)
+    if cls is torch.utils.checkpoint.CheckpointFunction:
+        args = (_under_this_treatment(args[0]), *args[1:])
+    with Untreated():
+        args = tuple(_widening.widened(x) if isinstance(x, Tensor) else x for x in args)
+    return apply(cls, *args, **kwargs)
+
+
+def may_want_half_precision(error: Exception, module: nn.Module) -> bool:
+    """Whether the error began in the module's own code, and reads as a refusal of float32."""
+    if vars(error).get(_ALREADY_HANDLED):
+        return False
+    vars(error)[_ALREADY_HANDLED] = True  # The layers around this one will see it too.
+    if _compat.is_pytorchs_own(module) or is_out_of_memory(error):
+        return False
+    return bool(_ABOUT_A_DTYPE.search(str(error)))
+
+
+def can_run_twice(arguments: object) -> bool:
+    """Whether a call is given only values, and nothing that it may have added to, as a cache."""
+    if isinstance(arguments, dict):
+        return can_run_twice(list(arguments.values()))
+    if isinstance(arguments, tuple | list):
+        return all(map(can_run_twice, arguments))
+    return arguments is None or isinstance(arguments, Tensor | int | float | str | torch.dtype)
+
+
+def run_in_float16(code: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """Call code that takes nothing else with float16 inputs, and widen its results."""
+
+    def narrow(x: Any) -> Any:
+        return x.half() if isinstance(x, Tensor) and x.dtype == torch.float32 else x
+
+    with as_written():
+        args, kwargs = map_arrays(narrow, (args, kwargs))
+        return map_arrays(_widening.widened, code(*args, **kwargs))
