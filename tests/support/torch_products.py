@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def _multiply_adds(name, args, result):
+def multiply_adds(name, args, result):
     """Those of one operation, and the operand whose dtype they are in."""
     if name in ("mm", "bmm", "mv", "_grouped_mm", "gemm_4bit"):
         return result.numel() * args[0].shape[-1], args[0]
@@ -46,7 +46,7 @@ class Products(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         self.names[name] += 1
-        count, operand = _multiply_adds(name, args, result)
+        count, operand = multiply_adds(name, args, result)
         if count:
             self.by_dtype[operand.dtype] += count
         return result
