@@ -2,16 +2,18 @@
 
 import inspect
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from support.stablehlo import float16_share
 from support.zoo import on_jax as zoo
-from support.zoo.truth import BROKEN, REPAIRED
+from support.zoo.truth import BROKEN, REPAIRED, UNSEEN
 
-from halfstep import diagnose, repair
+from halfstep import diagnose, full_range, repair
 from halfstep.jax import Trainer
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
@@ -95,7 +97,23 @@ def test_the_zoo(entry):
     model, wanted = entry.build(), entry.wanted()
     report = entry.diagnose(model, entry.batch(0))
     assert report.ok == (entry.error(model, wanted) < BROKEN)
-    assert entry.error(entry.repair(model, report), wanted) < REPAIRED
+    repaired = entry.repair(model, report)
+    assert entry.error(repaired, wanted) < REPAIRED
+    if not report.ok:
+        both_passes = eqx.filter_value_and_grad(repaired.loss_fn)
+        assert float16_share(both_passes, repaired.params, entry.batch(0)) >= 0.99
+        assert report.float16_share >= 0.99
+
+
+@pytest.mark.parametrize("entry", zoo.ENTRIES, ids=lambda entry: entry.name)
+@pytest.mark.costly
+def test_full_range_on_the_zoo_with_no_loss_scale(entry):
+    params, loss_fn = entry.given()
+    model = zoo.Function(params, full_range(loss_fn))
+    assert float16_share(eqx.filter_value_and_grad(model.loss_fn), params, entry.batch(0)) >= 0.99
+    for seed, expected in zip(UNSEEN, entry.wanted(), strict=True):
+        difference = entry.gradient(model, entry.batch(seed), scale=1) - expected
+        assert np.linalg.norm(difference) < REPAIRED * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -104,7 +122,8 @@ def test_a_function_without_float16_is_tried_under_autocast(dtype):
         return (x.astype(dtype) @ params["w"].astype(dtype)).astype("float32").mean()
 
     report = diagnose(PARAMS, X * 2e3, loss)
-    assert report.float32_layers == ["w/dot_general"]
+    assert report.float32_layers == report.rescaled_layers == ["w/dot_general"]
+    assert report.float16_share == float16_share(repair(loss, report), PARAMS, X) == 1
     assert diagnose(PARAMS, X * 2e3, repair(loss, report)).ok
 
 

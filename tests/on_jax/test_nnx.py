@@ -44,3 +44,21 @@ def test_a_finding_names_the_layer_and_the_users_line():
     assert "test_nnx.py:" in report.findings[0].detail
     assert (net.norm.mean[...] == before).all()
     assert jnp.isfinite(halfstep.repair(loss, report)(net, X * 50))
+
+
+def test_full_range_of_a_module_with_float16_weights():
+    def linear(dtype):
+        return nnx.Linear(4, 4, dtype=dtype, param_dtype=jnp.float16, rngs=nnx.Rngs(0))
+
+    module = linear(jnp.float16)
+    actual = halfstep.full_range(module)(X * 1e9)
+    np.testing.assert_allclose(actual, linear(jnp.float32)(X * 1e9), atol=2e6)
+    assert module.kernel[...].dtype == jnp.float16
+
+
+def test_a_plan_finds_its_layer_in_a_method_of_the_module():
+    net = Net()
+    net.eval()
+    net.culprit.kernel[...] *= 3e4
+    repaired = halfstep.repair(net.__call__, ["culprit/dot_general"])
+    assert jnp.isfinite(repaired(X * 50)).all()

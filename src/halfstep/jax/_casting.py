@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from halfstep.diagnosis.trace import ROOT
-from halfstep.jax import _compat, _operations, _stretches
+from halfstep.diagnosis.plan import ROOT, Treatment
+from halfstep.jax import _compat, _limits, _operations, _rescaled, _stretches
 from halfstep.jax._operations import HALVES, Atom, Equation, is_float, is_half
 from halfstep.jax._stretches import Stretch
 from halfstep.jax._walker import Place, Value, Walker, arrays_of, values_of
 
 _FLOAT32 = jnp.dtype("float32")
-_HIGHEST_PRECISION = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
 
 # What a constant most likely was before float16 rounded it to infinity, or to zero.
 _GUESSED_MASK = 1e9
@@ -31,32 +30,35 @@ def _dtype(value: Value) -> Any:
     return jnp.result_type(value.array)
 
 
+def is_full_range(treatments: Mapping[str, Treatment]) -> bool:
+    """Whether the whole function is to be rescaled."""
+    return treatments.get(ROOT) == Treatment.RESCALED
+
+
 class Caster(Walker):
     """Runs products in `dtype`, or as they are written if that is `None`.
 
-    An operation's name is its layer and then its own, as in "encoder/dense/dot_general". It is
-    "pinned" when that or a part up to a slash is in `float32`. It then runs in float32, even if it
-    was cast by hand.
+    An operation's name is its layer and then its own, as in "encoder/dense/dot_general". It gets
+    the strongest treatment that `treatments` has for that name, or for a part up to a slash. With
+    any treatment it is "pinned": its values are float32, even if they were cast by hand.
     """
 
-    def __init__(self, dtype: Any, float32: Collection[str] = ()) -> None:
+    def __init__(self, dtype: Any, treatments: Mapping[str, Treatment]) -> None:
         self._half = dtype
-        self._float32 = set(float32)
-        self.names_met: set[str] = set()  # Every name that was looked up in `float32`.
+        self.treatments = treatments
+        self.is_full_range = is_full_range(treatments)
+        self.names_met = {ROOT}  # Every name that was looked up in `treatments`.
 
-    def is_pinned(self, eqn: Equation, args: list[Value], place: Place) -> bool:
-        """Whether the operation, or a layer around it, is to stay in float32."""
-        if not self._float32:
-            return False
-        parts = place.name(eqn, args).split("/")
-        names = {ROOT}
-        for end in range(1, len(parts) + 1):
-            names.add("/".join(parts[:end]))
-        self.names_met |= names
-        return not names.isdisjoint(self._float32)
+    def treatment(self, eqn: Equation, args: list[Value], place: Place) -> Treatment:
+        """The strongest of the operation's own, and those of the layers around it."""
+        if not self.treatments:
+            return Treatment.AS_IT_IS
+        names = [ROOT, *_operations.enclosing_names(place.name(eqn, args))]
+        self.names_met.update(names)
+        return max(self.treatments.get(name, Treatment.AS_IT_IS) for name in names)
 
     def carried_dtype(self, dtype: Any) -> Any:
-        return _FLOAT32 if self._float32 else dtype
+        return _FLOAT32 if self.treatments else dtype
 
     def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
         return _stretches.with_activations(jaxpr)
@@ -71,17 +73,19 @@ class Caster(Walker):
             return results
         return [Value(result.cast(_FLOAT32), narrow=result.array)]
 
-    def product_dtype(self, eqn: Equation, pinned: bool) -> Any:
-        """The dtype that a product's operands are cast to."""
-        if pinned:
+    def product_dtype(self, eqn: Equation, treatment: Treatment) -> Any:
+        """The dtype in which a product's operands are multiplied."""
+        if _is_to_be_rescaled(eqn, treatment):
+            return jnp.dtype("float16")
+        if treatment != Treatment.AS_IT_IS:
             return _FLOAT32
         if self._half is None or _operations.asks_for_float32(eqn):
-            left, right = eqn.invars[:2]
-            return jnp.result_type(left.aval.dtype, right.aval.dtype)
+            return written_dtype(eqn)
         return self._half
 
     def custom(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        may_be_widened = bool(self._float32) and any(map(is_half, eqn.invars))
+        self.treatment(eqn, args, place)  # A plan may name it, even if it is not walked.
+        may_be_widened = bool(self.treatments) and _operations.has_halves(eqn)
         if _operations.has_products(eqn) or may_be_widened:
             return super().custom(eqn, args, place)
         # It is a function such as ReLU, whose own rule can stay as it is.
@@ -93,17 +97,26 @@ class Caster(Walker):
         Even a division or a sigmoid has a derivative that float16 gets wrong at ordinary sizes.
         """
         name = eqn.primitive.name
-        pinned = self.is_pinned(eqn, args, place)
+        treatment = self.treatment(eqn, args, place)
+        pinned = treatment != Treatment.AS_IT_IS
         if _operations.is_product(eqn):
-            return self._product(eqn, args, pinned)
+            return self._product(eqn, args, treatment)
         if name == "bitcast_convert_type":  # The bits of another dtype would mean something else.
             return _run_as_written(eqn, args)
         if _compat.jaxprs_in(eqn):  # The walker cannot enter this body, so its dtypes are fixed.
-            if not pinned:
+            if treatment == Treatment.RESCALED:
+                _warn_of_body_not_rescaled(eqn)
+            elif not pinned:
                 self._warn_of_products_out_of_reach(eqn)
             return _run_as_written(eqn, args)
+        if self.is_full_range:
+            if _limits.casts_a_limit(eqn, args):
+                return args
+            args = _limits.lifted(eqn, args)
+        if treatment == Treatment.RESCALED and _can_stay_half(eqn, args):
+            return args if name == "convert_element_type" else _moved(eqn, args, pinned=False)
         if name in _operations.MOVES or name == "convert_element_type":
-            return [args[0].like(array) for array in _move(eqn, args, pinned)]
+            return _moved(eqn, args, pinned)
         if pinned:
             return _run_in(_FLOAT32, eqn, args)
         if _has_widened_operand(eqn, args):
@@ -111,16 +124,28 @@ class Caster(Walker):
             return _run_in(_FLOAT32, eqn, args)
         return _run_as_written(eqn, args)
 
-    def _product(self, eqn: Equation, args: list[Value], pinned: bool) -> list[Value]:
-        dtype = self.product_dtype(eqn, pinned)
+    def _product(self, eqn: Equation, args: list[Value], treatment: Treatment) -> list[Value]:
+        left, right = args[:2]
+        if _is_to_be_rescaled(eqn, treatment):
+            with eqn.ctx.manager:
+                return [Value(_rescaled.Product.of(eqn).rescaled(left.array, right.array))]
+        if _operations.is_rescaled(eqn):
+            operands = (left.cast(_FLOAT32), right.cast(_FLOAT32))
+            with eqn.ctx.manager:
+                return [Value(_rescaled.Product.of(eqn).in_float32(*operands))]
+        if treatment == Treatment.RESCALED and not _operations.asks_for_float32(eqn):
+            _warn_of_product_not_rescaled(eqn)
+
+        dtype = self.product_dtype(eqn, treatment)
         accumulates_wide = is_half(eqn.invars[0]) and eqn.outvars[0].aval.dtype == _FLOAT32
+        pinned = treatment != Treatment.AS_IT_IS
         return _run_in(
             dtype,
             eqn,
             args,
             preferred_element_type=_FLOAT32 if accumulates_wide else dtype,
             # The precision also tells an autocast around this one to leave a pinned product alone.
-            precision=_HIGHEST_PRECISION if pinned else eqn.params["precision"],
+            precision=_operations.HIGHEST_PRECISION if pinned else eqn.params["precision"],
         )
 
     def _warn_of_products_out_of_reach(self, eqn: Equation) -> None:
@@ -138,8 +163,69 @@ class Caster(Walker):
             )
 
 
+def written_dtype(product: Equation) -> Any:
+    """The dtype in which a product multiplies if it is left alone."""
+    if _operations.is_rescaled(product):
+        return jnp.dtype("float16")
+    left, right = product.invars[:2]
+    return jnp.result_type(left.aval.dtype, right.aval.dtype)
+
+
+def _is_to_be_rescaled(product: Equation, treatment: Treatment) -> bool:
+    """One that is rescaled already stays so, unless its layer is to be float32."""
+    if _operations.is_rescaled(product):
+        return treatment != Treatment.FLOAT32
+    if treatment != Treatment.RESCALED or _operations.asks_for_float32(product):
+        return False
+    return _rescaled.can_rescale(product)
+
+
+def _warn_of_product_not_rescaled(product: Equation) -> None:
+    warnings.warn(
+        f"halfstep cannot rescale JAX's `{product.primitive.name}`, so it runs in float32, which "
+        "is correct but slower.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _warn_of_body_not_rescaled(eqn: Equation) -> None:
+    products = list(_operations.products_inside(eqn))
+    if _operations.has_halves(eqn) and not any(map(_operations.is_rescaled, products)):
+        consequence = "what is half precision there keeps that range, and may overflow"
+    elif any(map(_would_be_narrowed, products)):
+        consequence = "the products there stay in float32, which is correct but slower"
+    else:
+        return
+    warnings.warn(
+        f"halfstep cannot rescale the inside of JAX's `{eqn.primitive.name}`, so {consequence}. "
+        "Apply halfstep.full_range to the function inside it.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
 def _would_be_narrowed(product: Equation) -> bool:
-    return not is_half(product.invars[0]) and not _operations.asks_for_float32(product)
+    return written_dtype(product) == _FLOAT32 and not _operations.asks_for_float32(product)
+
+
+def _can_stay_half(eqn: Equation, args: list[Value]) -> bool:
+    """Whether it only rearranges or casts an array that has arrived in half precision.
+
+    That is exact, and lets a stored weight reach its product without a float32 copy.
+    """
+    if eqn.primitive.name == "convert_element_type":
+        keeps_values = is_float(eqn.outvars[0])
+    else:
+        keeps_values = eqn.primitive.name in _operations.MOVES - _operations.REPEATING_MOVES
+    if not (keeps_values and is_float(eqn.invars[0])):
+        return False
+    return _dtype(args[0]) in HALVES and not args[0].is_constant
+
+
+def _moved(eqn: Equation, args: list[Value], pinned: bool) -> list[Value]:
+    """The results of a move or a conversion, which are still the weight that its operand was."""
+    return [args[0].like(array) for array in _move(eqn, args, pinned)]
 
 
 def _has_widened_operand(eqn: Equation, args: list[Value]) -> bool:
@@ -193,8 +279,7 @@ def _operands(eqn: Equation, args: list[Value], dtype: Any) -> list[jax.Array]:
 
 def _cast_operand(value: Value, variable: Atom, dtype: Any, operation: str) -> jax.Array:
     """Cast it. Constants in float16 code were rounded when traced, so some have to be guessed."""
-    is_constant = not isinstance(value.array, jax.Array) and np.ndim(value.array) == 0
-    if is_constant and dtype == _FLOAT32 and variable.aval.dtype == jnp.float16:
+    if value.is_constant and dtype == _FLOAT32 and variable.aval.dtype == jnp.float16:
         number = float(value.array)
         if math.isinf(number) and operation in _OPERATIONS_ON_MASKS:
             return jnp.float32(math.copysign(_GUESSED_MASK, number))

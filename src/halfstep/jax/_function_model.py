@@ -7,7 +7,7 @@ import jax
 import optax
 
 from halfstep._arrays.jax import PyTree
-from halfstep.diagnosis.trace import ROOT
+from halfstep.diagnosis.plan import ROOT, Plan
 from halfstep.jax import _transform
 from halfstep.jax._model import Model
 from halfstep.jax._precision import Mixing
@@ -36,13 +36,13 @@ class FunctionModel(Model):
     @property
     def mixed_loss_fn(self) -> Callable[..., PyTree]:
         """The loss function under autocast, with any repairs."""
-        is_rewritten = self._autocasts or self.mixing.float32
+        is_rewritten = self._autocasts or self.mixing.plan.layers
         return self.mixing.of(self.loss_fn) if is_rewritten else self.loss_fn
 
     @contextlib.contextmanager
     def in_float32(self) -> Iterator[None]:
         before = self.mixing
-        self.mixing = before._replace(float32=(ROOT,))
+        self.mixing = before._replace(plan=Plan((ROOT,)))
         try:
             yield
         finally:

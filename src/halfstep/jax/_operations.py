@@ -26,6 +26,11 @@ LEFT_AS_WRITTEN = {"cond", "custom_linear_solve", "pallas_call"}
 
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 
+RESCALED_PREFIX = "rescaled_"
+"""Before the name of a product, it names the primitive that `_rescaled` defines for it."""
+
+HIGHEST_PRECISION = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
+
 MOVES = {
     "all_gather",
     "all_to_all",
@@ -49,6 +54,9 @@ MOVES = {
     "unstack",
 }
 """These move one array's values about, and change none."""
+
+REPEATING_MOVES = {"all_gather", "broadcast_in_dim", "gather", "pvary"}
+"""The moves that can repeat a value, so that their gradients are sums."""
 
 CHEAP = {
     "abs",
@@ -79,6 +87,22 @@ CHEAP = {
 """What biases, activations and gates are made of. To run these twice costs next to nothing."""
 
 _PRECISIONS_THAT_ALLOW_HALF = (None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
+
+
+def name_of(eqn: Equation) -> str:
+    """The operation's name, which a product keeps when it is rescaled."""
+    return eqn.primitive.name.removeprefix(RESCALED_PREFIX)
+
+
+def is_rescaled(eqn: Equation) -> bool:
+    """Whether it is a product that a repair or `full_range` has rescaled."""
+    return eqn.primitive.name.startswith(RESCALED_PREFIX)
+
+
+def enclosing_names(name: str) -> list[str]:
+    """The name of a layer or an operation, and each part of it up to a slash."""
+    parts = name.split("/")
+    return ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
 
 def opened(closed: Closed) -> Any:
@@ -123,6 +147,8 @@ def is_product(eqn: Equation) -> bool:
     An outer product does not count, however it is spelled: it is cheap, and often that of
     positions and frequencies.
     """
+    if is_rescaled(eqn):
+        return True
     name = eqn.primitive.name
     if name not in PRODUCTS or not all(map(is_float, eqn.invars[:2])):
         return False
@@ -138,6 +164,15 @@ def products_inside(eqn: Equation) -> Iterator[Equation]:
 def has_products(eqn: Equation) -> bool:
     """Whether there is a product in any of its bodies."""
     return next(products_inside(eqn), None) is not None
+
+
+def has_halves(eqn: Equation) -> bool:
+    """Whether an operand, or any value in its bodies, was written in half precision."""
+    variables = list(eqn.invars)
+    for body in _compat.jaxprs_in(eqn):
+        for inner in everywhere_in(body):
+            variables.extend(inner.outvars)
+    return any(map(is_half, variables))
 
 
 def is_cheap(eqn: Equation) -> bool:
@@ -162,9 +197,9 @@ def multiply_adds(product: Equation) -> int:
     left_shape = product.invars[0].aval.shape
     right_shape = product.invars[1].aval.shape
     outputs = math.prod(product.outvars[0].aval.shape)
-    if product.primitive.name == "conv_general_dilated":
+    if name_of(product) == "conv_general_dilated":
         output_channel_axis = product.params["dimension_numbers"].rhs_spec[0]
         return outputs * math.prod(right_shape) // right_shape[output_channel_axis]
-    if product.primitive.name == "dot_general":
+    if name_of(product) == "dot_general":
         return outputs * _terms_of_each_sum(product)
     return outputs * left_shape[-1]

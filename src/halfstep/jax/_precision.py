@@ -1,4 +1,4 @@
-"""`autocast`, and the repair of a function, which is `autocast` with a plan."""
+"""`autocast`, the repair of a function, which is `autocast` with a plan, and `full_range`."""
 
 import difflib
 import functools
@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from halfstep._arrays.jax import PyTree
-from halfstep.diagnosis.plan import Plan
-from halfstep.jax import _operations
-from halfstep.jax._casting import Caster
+from halfstep.diagnosis.plan import ALL_RESCALED, Plan
+from halfstep.jax import _operations, _weight_names
+from halfstep.jax._casting import Caster, is_full_range
 from halfstep.jax._tracing import Traced
 from halfstep.jax._walker import Place, Value
 
@@ -37,13 +37,14 @@ def autocast(fun: Function, *, dtype: Any = jnp.float16, float32: Collection[str
         raise TypeError(f"`fun` must be a function. Received: fun={fun!r}")
     if isinstance(float32, str) or not all(isinstance(name, str) for name in float32):
         raise TypeError(f"`float32` must be a list of names. Received: float32={float32!r}")
-    return Mixing.in_dtype(jnp.dtype(dtype)).keeping(float32).of(fun)
+    return Mixing.in_dtype(jnp.dtype(dtype)).keeping(Plan(tuple(float32))).of(fun)
 
 
 def _dtype_to_try(traced: Traced) -> Any:
     """float16, or `None` for a function that was cast by hand, which is run as it is written."""
     for eqn in _operations.everywhere_in(traced.closed.jaxpr):
-        if _operations.is_product(eqn) and eqn.invars[0].aval.dtype == jnp.float16:
+        is_plain_product = _operations.is_product(eqn) and not _operations.is_rescaled(eqn)
+        if is_plain_product and eqn.invars[0].aval.dtype == jnp.float16:
             return None
     return jnp.dtype("float16")
 
@@ -53,11 +54,11 @@ class Mixing(NamedTuple):
 
     Attributes:
         dtype: Chooses the dtype of a traced function's products. `None` leaves them as written.
-        float32: The layers and operations that stay in float32.
+        plan: The layers and operations that are rescaled, or stay in float32.
     """
 
     dtype: Callable[[Traced], Any]
-    float32: tuple[str, ...] = ()
+    plan: Plan = Plan()
 
     @classmethod
     def in_dtype(cls, dtype: Any) -> "Mixing":
@@ -69,26 +70,38 @@ class Mixing(NamedTuple):
             )
         return cls(lambda _: chosen)
 
-    def keeping(self, names: Collection[str]) -> "Mixing":
-        """The same, with those layers in float32 as well."""
-        without_repeats = dict.fromkeys((*self.float32, *names))
-        return self._replace(float32=tuple(without_repeats))
+    def keeping(self, plan: Plan) -> "Mixing":
+        """The same, with that plan as well. A layer that both name gets the stronger treatment."""
+        return self._replace(plan=self.plan | Plan.of(plan.treatments))
 
     def of(self, fun: Function) -> Function:
         """The rewritten function. It traces `fun` each time that it is called."""
+        treatments = self.plan.treatments
+        trace = _trace_widened if is_full_range(treatments) else Traced
 
         @functools.wraps(fun, updated=())
         def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            traced = Traced(fun, args, kwargs)
+            traced = trace(fun, args, kwargs)
             dtype = self.dtype(traced)
             if dtype is not None:
                 _warn_of_global_precision()
-            caster = Caster(dtype, self.float32)
+            caster = Caster(dtype, treatments)
             results = evaluate(traced, caster)
-            _check_names(self.float32, caster.names_met)
+            _check_names(self.plan.layers, caster.names_met)
             return traced.finish([jnp.asarray(result) for result in results])
 
         return mixed
+
+
+def _trace_widened(fun: Function, args: PyTree, kwargs: PyTree) -> Traced:
+    """Trace it on float32 arrays, so that it takes none of its precautions for float16."""
+    try:
+        return Traced(fun, args, kwargs, widened=True)
+    except (AssertionError, TypeError, ValueError):
+        # It needs the dtypes that it was given, as for the carry of a loop. An error that has
+        # another cause is raised again by the trace below.
+        pass
+    return Traced(fun, args, kwargs)
 
 
 TO_TRY = Mixing(_dtype_to_try)
@@ -96,13 +109,24 @@ TO_TRY = Mixing(_dtype_to_try)
 
 
 def apply(fun: Function, plan: Plan) -> Function:
-    """The function in mixed precision, with the plan's layers in float32."""
+    """The function in mixed precision, with the plan's layers rescaled or in float32."""
     if not callable(fun):
         raise TypeError(
             "In JAX, `repair` takes the loss function, and not its parameters: "
             f"loss_fn = halfstep.repair(loss_fn, report). Received: a {type(fun).__name__}"
         )
-    return TO_TRY.keeping(plan.layers).of(fun)
+    return TO_TRY.keeping(plan).of(fun)
+
+
+def full_range(fun: Function) -> Function:
+    """The function with every product rescaled, and all other values and its results in float32."""
+    if not callable(fun):
+        raise TypeError(
+            "`full_range` takes a PyTorch module, a diffusers pipeline, a Keras model or a JAX "
+            "function. In JAX, pass the function and not its parameters: "
+            f"loss_fn = halfstep.full_range(loss_fn). Received: a {type(fun).__name__}"
+        )
+    return apply(fun, ALL_RESCALED)
 
 
 def carried_plan(fun: Function) -> None:
@@ -111,19 +135,21 @@ def carried_plan(fun: Function) -> None:
 
 
 def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
-    """Run a traced function under `caster`, and cast its results back to their own dtypes."""
+    """Run a traced function under `caster`, and cast its results to the dtypes that they need."""
+    names = _weight_names.find(traced, caster.treatments)
     args = [
         Value(jnp.asarray(array), weight=path)
-        for array, path in zip(traced.arrays, traced.weight_paths, strict=True)
+        for array, path in zip(traced.arrays, names.of_inputs, strict=True)
     ]
-    values = caster.call(traced.closed, args, Place())
+    values = caster.call(traced.closed, args, Place(closed_over=names.of_constants))
+    inputs = set(map(id, traced.closed.jaxpr.invars))
     results = []
     for value, variable in zip(values, traced.closed.jaxpr.outvars, strict=True):
-        if not _operations.is_float(variable):
+        if id(variable) in inputs or not _operations.is_float(variable):
             results.append(value.array)
-        elif variable.aval.shape:
+        elif variable.aval.shape and not caster.is_full_range:
             results.append(value.cast(variable.aval.dtype))
-        else:  # A repaired loss may not fit the half precision that it was written in.
+        else:  # It may not fit the half precision that it was written in, as a repaired loss.
             results.append(value.cast(caster.carried_dtype(variable.aval.dtype)))
     return results
 
@@ -140,15 +166,15 @@ def _warn_of_global_precision() -> None:
         )
 
 
-def _check_names(float32: tuple[str, ...], names_met: set[str]) -> None:
-    """Raise if none of the names in `float32` was met, and warn if only some were."""
-    missing = [name for name in float32 if name not in names_met]
+def _check_names(layers: tuple[str, ...], names_met: set[str]) -> None:
+    """Raise if none of the names in `layers` was met, and warn if only some were."""
+    missing = [name for name in layers if name not in names_met]
     if not missing:
         return
     message = f"This function has no layer {missing[0]!r} to keep in float32."
     similar = difflib.get_close_matches(missing[0], names_met)
     if similar:
         message += f" Did you mean {' or '.join(map(repr, similar))}?"
-    if len(missing) == len(float32):
+    if len(missing) == len(layers):
         raise ValueError(message)
     warnings.warn(message, RuntimeWarning, stacklevel=3)  # The layer may run only in training.

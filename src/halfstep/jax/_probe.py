@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -18,6 +18,8 @@ from halfstep.jax import _precision
 from halfstep.jax._precision import TO_TRY, Mixing
 from halfstep.jax._tracing import Split, Traced, path_name
 from halfstep.jax._watcher import LayerTree, Watcher, is_float_array, to_numpy
+
+_ALL_FLOAT32 = Plan((ROOT,))
 
 
 class _Pass(NamedTuple):
@@ -77,38 +79,35 @@ class ModelProbe(Probe):
         return [to_numpy(x) for x in jax.tree.leaves(batch) if is_float_array(x)]
 
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
-        float32 = None if plan is None else plan.layers
+        mixing = self._mixing.keeping(_ALL_FLOAT32 if plan is None else plan)
         arguments = Split((batch, self._extras))
         with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
             if not trace.watching:
-                self._record(trace, self._run_compiled(arguments, trace.scale, [ROOT]))
+                in_float32 = self._mixing.keeping(_ALL_FLOAT32)
+                self._record(trace, self._run_compiled(arguments, trace.scale, in_float32))
                 return
-            self._record(trace, self._run_watched(arguments, trace, float32))
+            self._record(trace, self._run_watched(arguments, trace, mixing))
             is_finite = not (trace.result_broken or trace.gradients_broken)
-            if float32 is not None and is_finite:
+            if plan is not None and is_finite:
                 # XLA fuses and reorders operations, and so can overflow where they would not.
-                self._record(trace, self._run_compiled(arguments, trace.scale, float32))
+                self._record(trace, self._run_compiled(arguments, trace.scale, mixing))
 
     def on_zeros(self, path: str, half: bool) -> Range | None:
         return None
 
-    def _run_watched(
-        self, arguments: Split, trace: Trace, float32: Collection[str] | None
-    ) -> _Pass:
+    def _run_watched(self, arguments: Split, trace: Trace, mixing: Mixing) -> _Pass:
         """Run one operation at a time, and record each in the trace."""
-        pins = [ROOT] if float32 is None else [*self._mixing.float32, *float32]
 
         def watched_loss_fn(*args: PyTree, **kwargs: PyTree) -> PyTree:
             traced = Traced(self._loss_fn, args, kwargs)
-            watcher = Watcher(self._tree, trace, self._mixing.dtype(traced), pins)
+            watcher = Watcher(self._tree, trace, mixing.dtype(traced), mixing.plan.treatments)
             return traced.finish(_precision.evaluate(traced, watcher))
 
         batch, extras = arguments.join(arguments.arrays)
         return self._differentiate(watched_loss_fn, self._params.arrays, batch, extras, trace.scale)
 
-    def _run_compiled(self, arguments: Split, scale: float, float32: Collection[str]) -> _Pass:
+    def _run_compiled(self, arguments: Split, scale: float, mixing: Mixing) -> _Pass:
         """Run it as training would: repaired, and under `jit`."""
-        mixing = self._mixing.keeping(float32)
         repaired = mixing.of(self._loss_fn)
 
         def run(
@@ -117,7 +116,7 @@ class ModelProbe(Probe):
             batch, extras = arguments.join(argument_arrays)
             return self._differentiate(repaired, param_arrays, batch, extras, scale)
 
-        key = (frozenset(mixing.float32), arguments.description)
+        key = (mixing.plan, arguments.description)
         if key not in self.jitted:
             self.jitted[key] = jax.jit(run)
         return self.jitted[key](self._params.arrays, arguments.arrays, scale)

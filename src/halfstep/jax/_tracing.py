@@ -1,18 +1,19 @@
 """Turns a call with any pytrees, in and out, into a jaxpr over their arrays."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from halfstep._arrays.jax import PyTree
+from halfstep.jax._operations import HALVES
 from halfstep.jax._partition import partition
 
 _BOXES = ("value", "raw_value")  # What Flax adds to the path of a variable's array.
 
-# Paths in the tuple `(function, args, kwargs)`.
-_PATH_OF_FUNCTION = (jax.tree_util.SequenceKey(0),)
-_PATH_OF_FIRST_ARGUMENT = (jax.tree_util.SequenceKey(1), jax.tree_util.SequenceKey(0))
+Path: TypeAlias = tuple[object, ...]
 
 
 def _is_variable(node: object) -> bool:
@@ -26,7 +27,8 @@ def _content(variable: PyTree) -> PyTree:
     return leaves[0] if leaves else None
 
 
-def _is_array(leaf: object) -> bool:
+def is_array(leaf: object) -> bool:
+    """Whether the leaf is traced. Any other is passed as it is."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"  # Objects, bytes and strings.
     return isinstance(leaf, jax.Array)
@@ -67,7 +69,7 @@ class Split:
             distinct_paths.append(path)
 
         self.variables = [node for node in distinct_nodes if _is_variable(node)]
-        self.arrays, inner_paths, self._remainder = partition(distinct_nodes, _is_array)
+        self.arrays, inner_paths, self._remainder = partition(distinct_nodes, is_array)
         self.paths = [
             (*distinct_paths[node_key.idx], *path_in_node)
             for node_key, *path_in_node in inner_paths
@@ -88,28 +90,29 @@ class Split:
 class Traced:
     """`function(*args, **kwargs)` as a jaxpr. The function may itself be a module with weights.
 
+    Args:
+        function: What to trace.
+        args: Its positional arguments.
+        kwargs: Its other arguments.
+        widened: Show the function float32 in place of each array in half precision.
+
     Attributes:
         arrays: The arrays in the function and its arguments, which are the jaxpr's inputs.
+        paths: The path of each, in the tuple `(function, args, kwargs)`.
+        keywords: The names in `kwargs`.
         closed: The jaxpr, with its constants.
     """
 
-    def __init__(self, function: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> None:
+    def __init__(
+        self, function: Callable[..., PyTree], args: PyTree, kwargs: PyTree, widened: bool = False
+    ) -> None:
         self._given = Split((function, args, kwargs))
+        self.function = function
         self.arrays = self._given.arrays
-        self.closed = jax.make_jaxpr(self._call_on_arrays)(*self.arrays)
-
-    @property
-    def weight_paths(self) -> list[str | None]:
-        """Each array's path among the weights, or `None` if it is not one of them.
-
-        The weights are in the function if that holds any array, and else in its first argument.
-        """
-        paths = self._given.paths
-        is_module = any(_starts_with(path, _PATH_OF_FUNCTION) for path in paths)
-        prefix = _PATH_OF_FUNCTION if is_module else _PATH_OF_FIRST_ARGUMENT
-        return [
-            path_name(path[len(prefix) :]) if _starts_with(path, prefix) else None for path in paths
-        ]
+        self.paths: list[Path] = list(self._given.paths)
+        self.keywords = list(kwargs)
+        inputs = map(_widened, self.arrays) if widened else self.arrays
+        self.closed = jax.make_jaxpr(self._call_on_arrays)(*inputs)
 
     def _call_on_arrays(self, *arrays: jax.Array) -> list[jax.Array]:
         """Return the arrays in the result, and the new contents of the variables that changed."""
@@ -129,9 +132,17 @@ class Traced:
         """Make the function's result from the jaxpr's, and update the variables that it changed."""
         result, changed = self._returned.join(arrays)
         for index, value in changed.items():
-            self._given.variables[index][...] = value
+            variable = self._given.variables[index]
+            if _is_half(_content(variable)):
+                value = value.astype(_content(variable).dtype)
+            variable[...] = value
         return result
 
 
-def _starts_with(path: tuple[object, ...], prefix: tuple[object, ...]) -> bool:
-    return path[: len(prefix)] == prefix
+def _is_half(array: Any) -> bool:
+    return is_array(array) and array.dtype in HALVES
+
+
+def _widened(array: Any) -> Any:
+    """What stands for the array in a widened trace. Nothing is copied."""
+    return jax.typeof(array).update(dtype=jnp.dtype("float32")) if _is_half(array) else array

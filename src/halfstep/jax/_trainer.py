@@ -139,7 +139,7 @@ class Trainer(Runner):
 
     def _apply(self, plan: Plan) -> Undo:
         before = self._function.mixing
-        self._mix(before.keeping(plan.layers))
+        self._mix(before.keeping(plan))
         return lambda: self._mix(before)
 
     def _mix(self, mixing: Mixing) -> None:

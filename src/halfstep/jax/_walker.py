@@ -6,11 +6,13 @@ a loop or a branch. Autocast, the diagnosis and the gating of updates all run on
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core, source_info_util
 
 from halfstep._arrays.jax import PyTree
@@ -37,6 +39,11 @@ class Value:
     array: Any
     weight: str | None = None
     narrow: Any = None
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a number that was written in the code."""
+        return not isinstance(self.array, jax.Array) and np.ndim(self.array) == 0
 
     @property
     def narrowest(self) -> Any:
@@ -86,11 +93,12 @@ class Place(NamedTuple):
     scopes: tuple[str, ...] = ()
     caller: Equation = None  # The user's call, inside a function of JAX's own.
     steps: tuple[int, ...] = ()  # Of the loops around it, where those are run step by step.
+    closed_over: Mapping[int, str] = types.MappingProxyType({})  # Weights' paths, by their `id`.
 
     def name(self, eqn: Equation, args: Sequence[Value]) -> str:
         """The operation's name scope or else the path of its parameters, and then its own name."""
         layer = self.scopes or (_layer_of_weights(args),)
-        parts = (*layer, eqn.primitive.name)
+        parts = (*layer, _operations.name_of(eqn))
         return "/".join(part for part in parts if part)
 
     def within(self, eqn: Equation, args: Sequence[Value]) -> "Place":
@@ -100,7 +108,11 @@ class Place(NamedTuple):
 
 def _layer_of_weights(args: Sequence[Value]) -> str:
     """The layer that owns the first weight among `args`, or "" if there is none."""
-    path = next((value.weight for value in args if value.weight), "")
+    return layer_of(next((value.weight for value in args if value.weight), ""))
+
+
+def layer_of(path: str) -> str:
+    """The layer that owns the weight with that path."""
     owner, _, last = path.rpartition("/")
     return owner if owner and last in _NAMES_WITHIN_A_LAYER else path
 
@@ -133,7 +145,9 @@ class Walker:
 
     def call(self, closed: Closed, args: Sequence[Value], place: Place) -> list[Value]:
         """Evaluate a jaxpr, with its own constants."""
-        constants = values_of(getattr(closed, "consts", ()))
+        constants = []
+        for array in getattr(closed, "consts", ()):
+            constants.append(Value(array, weight=place.closed_over.get(id(array))))
         return self.walk(_operations.opened(closed), [*constants, *args], place)
 
     def walk(self, jaxpr: Any, inputs: Sequence[Value], place: Place) -> list[Value]:
@@ -187,7 +201,7 @@ class Walker:
     def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Hand the equation to the method for its kind."""
         name = eqn.primitive.name
-        if not _compat.jaxprs_in(eqn):
+        if not (_compat.jaxprs_in(eqn) and can_enter(eqn)):
             return self.operation(eqn, args, place)
         if name in _operations.CALLS:
             return self._inline(eqn, args, place)
@@ -201,9 +215,7 @@ class Walker:
             return self.while_loop(eqn, args, place)
         if name == "cond":
             return self.cond(eqn, args, place)
-        if name == "shard_map":
-            return self.shard_map(eqn, args, place)
-        return self.operation(eqn, args, place)
+        return self.shard_map(eqn, args, place)
 
     def _inline(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Walk the body of a call in its place, and keep the shardings that it gives."""
@@ -244,8 +256,6 @@ class Walker:
 
     def cond(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Walk the branches of a `cond` or a `switch`."""
-        if eqn.params.get("branches_platforms"):  # Only the lowering can choose among these.
-            return self.operation(eqn, args, place)
         index, *operands = args
 
         def branch(body: Closed, *arrays: jax.Array) -> list[jax.Array]:
@@ -304,6 +314,15 @@ class Walker:
 
         function = _custom.rebuilt(eqn, walk)
         return values_of(function(*self.carried(args, eqn.invars)))
+
+
+def can_enter(eqn: Equation) -> bool:
+    """Whether a walker goes into the equation's bodies."""
+    name = eqn.primitive.name
+    if name == "cond":
+        return not eqn.params.get("branches_platforms")  # Only the lowering can choose among these.
+    calls = (*_operations.CALLS, *_operations.CHECKPOINTS, *_operations.CUSTOM)
+    return name in (*calls, "scan", "while", "shard_map")
 
 
 def _read(atom: Atom, values: dict[Atom, Value]) -> Value:

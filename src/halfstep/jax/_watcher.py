@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jax.typing import DTypeLike
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis import lines
+from halfstep.diagnosis.plan import Treatment
 from halfstep.diagnosis.ranges import measure
 from halfstep.diagnosis.trace import ROOT, Event, Layer, Site, Trace
 from halfstep.jax import _compat, _operations, _stretches
-from halfstep.jax._casting import Caster
+from halfstep.jax._casting import Caster, written_dtype
 from halfstep.jax._stretches import Stretch
-from halfstep.jax._walker import Equation, Place, Value
+from halfstep.jax._walker import Equation, Place, Value, can_enter
 
 _Arrays = list[jax.Array]
 
@@ -63,7 +64,7 @@ class LayerTree:
             parent = scope
 
         casts_down = eqn.params.get("new_dtype") == jnp.float16
-        narrows = casts_down or not all(map(_operations.asks_for_float32, products))
+        narrows = casts_down or not all(map(_keeps_range, products))
         known = self.layers.get(path)
         # Several operations can share a path. It casts its inputs down if any of them does.
         if known is None or (narrows and known.is_leaf):
@@ -73,6 +74,11 @@ class LayerTree:
                 shapes=tuple(product.invars[1].aval.shape for product in products),
                 casts_inputs=narrows,
             )
+
+
+def _keeps_range(product: Equation) -> bool:
+    """Whether its operands may have all of float32's range, whatever the plan."""
+    return _operations.is_rescaled(product) or _operations.asks_for_float32(product)
 
 
 def _scope_layer(path: str, kind: str, parent: str | None) -> Layer:
@@ -142,12 +148,16 @@ class Watcher(Caster):
     switch = staticmethod(_switch_in_python)
 
     def __init__(
-        self, tree: LayerTree, trace: Trace, dtype: DTypeLike | None, float32: Collection[str]
+        self,
+        tree: LayerTree,
+        trace: Trace,
+        dtype: DTypeLike | None,
+        treatments: Mapping[str, Treatment],
     ) -> None:
-        super().__init__(dtype, float32)
+        super().__init__(dtype, treatments)
         self._tree = tree
         self._trace = trace
-        self._unwatched = Caster(dtype, float32)
+        self._unwatched = Caster(dtype, treatments)
 
     def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
         """A checkpoint would hide the values."""
@@ -186,16 +196,28 @@ class Watcher(Caster):
         self._tree.add(path, eqn, products, args)
 
         line = lines.first_of_users(_compat.frames(place.caller or eqn))
-        site = Site(eqn.primitive.name, line.place, line.code, place.steps)
+        site = Site(_operations.name_of(eqn), line.place, line.code, place.steps)
         entry = self._trace.enter(path, site)
         tapped_args = [self._tapped(entry, value, bool(products)) for value in args]
         results = run(eqn, tapped_args, place)
 
-        for product in products:
-            dtype = self.product_dtype(product, self.is_pinned(eqn, args, place))
-            self._trace.count_product(_operations.multiply_adds(product), dtype == jnp.float16)
+        self._count_products(eqn, self.treatment(eqn, args, place))
         leaving = self._trace.leave(path)
         return [self._tapped(leaving, value, bool(products)) for value in results]
+
+    def _count_products(
+        self, eqn: Equation, treatment: Treatment, reached: bool = True, repeats: int = 1
+    ) -> None:
+        """Count the equation or the products in it. Those not `reached` run as written."""
+        if _operations.is_product(eqn):
+            dtype = self.product_dtype(eqn, treatment) if reached else written_dtype(eqn)
+            count = repeats * _operations.multiply_adds(eqn)
+            self._trace.count_product(count, dtype == jnp.float16)
+        if eqn.primitive.name == "scan":
+            repeats *= eqn.params["length"]
+        for body in _compat.jaxprs_in(eqn):
+            for inner in body.eqns:
+                self._count_products(inner, treatment, reached and can_enter(eqn), repeats)
 
     def _tapped(self, event: Event, value: Value, of_product: bool) -> Value:
         """The same value, which now adds its range and that of its gradient to the event."""

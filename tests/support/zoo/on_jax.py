@@ -33,6 +33,10 @@ class JaxEntry(Entry):
     def reference(self) -> Function:
         return self._make(jnp.float32)
 
+    def given(self) -> Function:
+        """The model as halfstep is shown it."""
+        return self._make(self._given)
+
     def gradient(self, model: Function, batch: Any, scale: float | None) -> np.ndarray:
         factor = jnp.float32(scale or 1)
         return np.asarray(
@@ -40,11 +44,11 @@ class JaxEntry(Entry):
         )
 
     def diagnose(self, model: Function, batches: Any) -> halfstep.Report:
-        params, loss_fn = self._make(self._given)
+        params, loss_fn = self.given()
         return halfstep.diagnose(params, batches, loss_fn)
 
     def repair(self, model: Function, report: halfstep.Report) -> Function:
-        return Function(model.params, halfstep.repair(self._make(self._given).loss_fn, report))
+        return Function(model.params, halfstep.repair(self.given().loss_fn, report))
 
 
 @functools.cache
