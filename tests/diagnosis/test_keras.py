@@ -321,8 +321,11 @@ def test_a_model_with_no_loss_its_share_and_a_repair_by_name():
 
     x = data()[0]
     report = diagnose(make(), x)
-    assert (report.culprits, report.float16_share) == (["big"], 0.75)
-    assert np.isfinite(repair(make(), ["big", "norm"]).predict(x, verbose=0)).all()
+    assert (report.culprits, report.float16_share) == (["big"], 1.0)
+    assert (report.float32_layers, report.rescaled_layers) == (["big", "norm"], ["big"])
+    by_name = repair(make(), ["big", "norm"])
+    assert np.isfinite(by_name.predict(x, verbose=0)).all()
+    assert diagnose(by_name, x).float16_share == 0.75
 
 
 @keras.saving.register_keras_serializable("tests")

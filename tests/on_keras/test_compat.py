@@ -1,5 +1,7 @@
 """The private parts of Keras that halfstep leans on. A failure here means that Keras moved one."""
 
+import contextlib
+import inspect
 import subprocess
 import sys
 
@@ -94,8 +96,34 @@ def test_a_variable_knows_its_sharding():
 
 
 def test_a_policy_can_keep_its_weights_in_another_dtype():
-    policy = _compat.policy("float32", "float16")
-    assert (policy.compute_dtype, policy.variable_dtype) == ("float32", "float16")
+    policy = keras.DTypePolicy("bfloat16")
+    _compat.change_policy(policy, "name", "float32", "float16")
+    assert (policy.name, policy.compute_dtype) == ("name", "float32")
+    assert policy.variable_dtype == "float16"
+
+
+def test_a_layers_own_policy_is_found_in_a_map():
+    policies = keras.dtype_policies.DTypePolicyMap()
+    policies["mapped"] = keras.DTypePolicy("float16")
+    layer = layers.Dense(1, dtype=policies, name="mapped")
+    layer(X)
+    assert _compat.own_policy(layer).name == "float16"
+
+
+def test_a_variables_stored_value_is_not_autocast():
+    class Reader(layers.Layer):
+        def build(self, shape):
+            self.weight = self.add_weight(())
+
+        def call(self, x):
+            return self.weight.value, _compat.stored_value(self.weight)
+
+    assert list(map(dtype_of, Reader(dtype="mixed_float16")(X))) == ["float16", "float32"]
+
+
+def test_the_patch_of_every_layers_init_keeps_its_signature():
+    original = inspect.unwrap(keras.Layer.__init__)
+    assert inspect.getfullargspec(keras.Layer.__init__) == inspect.getfullargspec(original)
 
 
 def test_the_dtype_of_a_graphs_input_can_be_changed():
@@ -139,6 +167,8 @@ HEADS = np.ones((1, 2, 1, 2), "float32")
 PRODUCTS = {
     "matmul": lambda: layers.Dense(1)(X),
     "dot": lambda: ops.dot(ops.array(X), ops.array(X.T)),
+    "inner": lambda: ops.inner(ops.array(X), ops.array(X)),
+    "tensordot": lambda: ops.tensordot(ops.array(X), ops.array(X)),
     "einsum": lambda: layers.EinsumDense("ab,bc->ac", 1)(X),
     "conv": lambda: layers.Conv1D(1, 2)(SEQUENCE),
     "conv_transpose": lambda: layers.Conv1DTranspose(1, 2)(SEQUENCE),
@@ -161,6 +191,38 @@ def test_each_product_passes_its_patch(name):
     with patches[name].through(note):
         PRODUCTS[name]()
     assert calls
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_a_fused_recurrence_passes_its_patch_and_can_decline(kind):
+    calls = []
+
+    def decline(recurrence, *args, **kwargs):
+        calls.append(recurrence)
+        raise NotImplementedError
+
+    with contextlib.ExitStack() as undo:
+        for patch in _compat.recurrence_patches():
+            undo.enter_context(patch.through(decline))
+        assert kind(3)(SEQUENCE).shape == (1, 3)
+    assert calls
+
+
+def test_a_custom_gradient_passes_its_patch():
+    with _compat.custom_gradient_patch().through(lambda original, function: "patched"):
+        assert ops.custom_gradient(abs) == "patched"
+
+
+@pytest.mark.backends("torch")
+def test_pytorch_can_record_a_convolution_without_computing_it():
+    import torch
+
+    inputs = torch.ones(1, 1, 3, requires_grad=True)
+    with torch.profiler.profile() as profile, _compat.torch_convolutions_skipped():
+        outputs = torch.conv1d(inputs, torch.ones(1, 1, 2))
+    assert not [event for event in profile.events() if "conv2d" in event.name]
+    [gradient] = torch.autograd.grad(outputs, inputs, torch.ones(1, 1, 2))
+    assert gradient.tolist() == [[[1, 2, 1]]]
 
 
 @pytest.mark.parametrize("name", ["normal", "truncated_normal", "uniform"])

@@ -94,6 +94,24 @@ def _varying_axes(values: Iterable[Tensor]) -> set[Hashable]:
     return axes
 
 
+def varying_alike(values: Sequence[jax.Array]) -> list[jax.Array]:
+    """The values, marked as varying along the same axes of a surrounding `shard_map`.
+
+    JAX does this itself for its own operations, and adds up the gradient of a replicated operand.
+    """
+    axes = _varying_axes(values)
+    marked = []
+    for value in values:
+        missing = tuple(axes - _varying_axes([value]))
+        if not missing:
+            marked.append(value)
+        elif hasattr(jax.lax, "pcast"):
+            marked.append(jax.lax.pcast(value, missing, to="varying"))
+        else:  # As in older releases of JAX.
+            marked.append(jax.lax.pvary(value, missing))
+    return marked
+
+
 def _share(parts: Sequence[jax.Array], axes: set[Hashable]) -> jax.Array:
     """This device's share of the parts' total, which counts a replicated part once."""
     share = jnp.float32(0)

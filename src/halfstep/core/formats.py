@@ -63,10 +63,16 @@ def _with_nothing_rescaled(content: dict[str, Any]) -> dict[str, Any]:
     return {"rescaled_layers": [], **content}
 
 
+def _with_no_treatments(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 adds each layer's treatment to its policy and its casting of inputs."""
+    return {**content, "precision": [[*entry, "as_it_is"] for entry in content["precision"]]}
+
+
 TORCH_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_OPTIMIZER = Format("The optimizer's config", (_with_stock_settings,))
-KERAS_REPAIRED_LAYER = Format("The repaired layer")
+KERAS_REPAIRED_LAYER = Format("The repaired layer", (_with_no_treatments,))
+KERAS_TREATMENT = Format("The layer's treatment")
 JAX_TRAINER = Format("The trainer's state", (_with_empty_tallies,))
 HEALING = Format("The record of repairs")
 PLAN = Format("The plan", (_with_nothing_rescaled,))

@@ -32,6 +32,11 @@ def all_layers(model: Layer) -> list[Layer]:
     return model._flatten_layers()
 
 
+def computing_layers(model: Layer) -> list[Layer]:
+    """As `all_layers`, without the input layers, whose dtype policies mean nothing."""
+    return [layer for layer in all_layers(model) if not isinstance(layer, keras.layers.InputLayer)]
+
+
 def sublayers(layer: Layer) -> list[Layer]:
     """The layers that it holds itself."""
     return layer._flatten_layers(include_self=False, recursive=False)
@@ -45,6 +50,14 @@ def layer_state(model: Model) -> list[Variable]:
 def own_weights(layer: Layer) -> list[Variable]:
     """Its weights, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def stored_value(variable: Variable) -> Tensor:
+    """Its value in its own dtype. Inside a layer, `value` has the layer's compute dtype."""
+    from keras.src.backend.common import AutocastScope
+
+    with AutocastScope(None):
+        return variable.value
 
 
 def sharding(variable: Variable) -> Any:
@@ -73,11 +86,25 @@ def global_seed() -> Variable:
 # Dtypes
 
 
-def policy(name: str, variable_dtype: str) -> keras.DTypePolicy:
-    """The named policy, for weights that are stored in another dtype. Keras names no such pair."""
-    chosen = keras.DTypePolicy(name)
-    chosen._variable_dtype = variable_dtype
-    return chosen
+def dtype_of(tensor: Tensor) -> str:
+    """The name of its dtype, on any backend."""
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def own_policy(layer: Layer) -> keras.DTypePolicy:
+    """The policy that the layer goes by, which may be one entry of a map."""
+    policy = layer.dtype_policy
+    is_map = isinstance(policy, keras.dtype_policies.DTypePolicyMap)
+    return policy[layer.path] if is_map and layer.path else policy
+
+
+def change_policy(
+    policy: keras.DTypePolicy, name: str, compute_dtype: str, variable_dtype: str
+) -> None:
+    """Set what a policy takes from its name. Keras names no float32 layer with float16 weights."""
+    policy._name = name
+    policy._compute_dtype = compute_dtype
+    policy._variable_dtype = variable_dtype
 
 
 def input_layers(graph: Layer) -> list[keras.layers.InputLayer]:
@@ -105,7 +132,7 @@ LAYER_CALL = Patch(Layer, "__call__")
 """Keras has no hooks, and only `Layer.__call__` sees a layer's inputs before they are cast."""
 
 _NOISES = ("normal", "truncated_normal", "uniform")
-_MATRIX_PRODUCTS = ("matmul", "dot", "einsum")
+_MATRIX_PRODUCTS = ("matmul", "dot", "inner", "tensordot", "einsum")
 _LAYER_PRODUCTS = (
     "conv",
     "conv_transpose",
@@ -113,6 +140,7 @@ _LAYER_PRODUCTS = (
     "separable_conv",
     "dot_product_attention",
 )
+_RECURRENCES = ("lstm", "gru", "bidirectional_lstm", "bidirectional_gru")
 
 _patches: dict[tuple[int, str], Patch] = {}
 
@@ -131,13 +159,34 @@ def _backend_operations() -> Any:
     return getattr(backend, "ops", backend)  # They moved in Keras 3.16.
 
 
-def product_patches() -> dict[str, Patch]:
-    """The operations whose multiply-adds the diagnosis counts. Layers do not say what they do."""
+def _owner_of_product(name: str) -> object:
     operations = _backend_operations()
-    patches = {name: _patch(operations.numpy, name) for name in _MATRIX_PRODUCTS}
-    for name in _LAYER_PRODUCTS:
-        patches[name] = _patch(operations.nn, name)
-    return patches
+    return operations.numpy if name in _MATRIX_PRODUCTS else operations.nn
+
+
+def product(name: str) -> Method:
+    """The backend's function behind the product of that name in `keras.ops`."""
+    return getattr(_owner_of_product(name), name)
+
+
+@functools.cache
+def product_patches() -> dict[str, Patch]:
+    """The operations that multiply and add up. Layers do not say which of them they use."""
+    names = (*_MATRIX_PRODUCTS, *_LAYER_PRODUCTS)
+    return {name: _patch(_owner_of_product(name), name) for name in names}
+
+
+@functools.cache
+def recurrence_patches() -> list[Patch]:
+    """The fused recurrences. A layer uses its cell if they raise `NotImplementedError`."""
+    backend = _backend()
+    owner = backend if callable(backend.rnn) else backend.rnn  # They moved in Keras 3.16.
+    return [_patch(owner, name) for name in _RECURRENCES if hasattr(owner, name)]
+
+
+def custom_gradient_patch() -> Patch:
+    """That of the function behind `ops.custom_gradient`."""
+    return _patch(_backend_operations().core, "custom_gradient")
 
 
 @contextlib.contextmanager
@@ -174,6 +223,32 @@ def casts_to_float32() -> Iterator[None]:
     operations = _backend_operations()
     with _patch(operations, "cast").through(cast), _patch(operations.core, "cast").through(cast):
         yield
+
+
+@functools.cache
+def _torch_convolution_skipper() -> type:
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    aten = torch.ops.aten
+    skipped = (aten.convolution.default, aten.mm.default, aten.bmm.default)
+
+    class Skipper(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Tensor:
+            if function not in skipped or types:  # A subclass may have more to do than multiply.
+                return function(*args, **(kwargs or {}))
+            first, second, *rest = args
+            outline = function(first.to("meta"), second.to("meta"), *rest)
+            return torch.empty_like(outline, device=first.device)
+
+    return Skipper
+
+
+def torch_convolutions_skipped() -> contextlib.AbstractContextManager[object]:
+    """A block in which PyTorch records convolutions for their gradients, and computes none."""
+    return _torch_convolution_skipper()()
 
 
 # Training
@@ -323,6 +398,57 @@ def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None
         listener(model, config)
 
     Model.compile_from_config = compile_from_config
+
+
+def around_policy_serialization(
+    on_write: Callable[[keras.DTypePolicy, dict[str, Any]], None],
+    on_read: Callable[[keras.DTypePolicy, object], keras.DTypePolicy],
+) -> None:
+    """Patch how layers store their dtype policies, for good.
+
+    A policy of a class of halfstep's would need halfstep to load.
+    """
+    module: Any = sys.modules[keras.dtype_policies.serialize.__module__]
+    original_serialize = module.serialize
+    original_deserialize = module.deserialize
+
+    @functools.wraps(original_serialize)
+    def serialize(dtype_policy: keras.DTypePolicy) -> dict[str, Any]:
+        config = original_serialize(dtype_policy)
+        on_write(dtype_policy, config)
+        return config
+
+    @functools.wraps(original_deserialize)
+    def deserialize(config: object, custom_objects: object = None) -> keras.DTypePolicy:
+        return on_read(original_deserialize(config, custom_objects), config)
+
+    module.serialize = serialize
+    module.deserialize = deserialize
+
+
+def after_layer_init(listener: Callable[[Layer], None]) -> None:
+    """Patch every layer, for good: one of Keras's own that is loaded runs no code of halfstep's."""
+    original = Layer.__init__
+
+    @functools.wraps(original)
+    def init(layer: Layer, /, *args: object, **kwargs: object) -> None:
+        original(layer, *args, **kwargs)
+        listener(layer)
+
+    # Keras reads the signature with `getfullargspec`, which does not look through a wrapper.
+    vars(init)["__signature__"] = inspect.signature(original)
+    Layer.__init__ = init
+
+
+def after_model_build(listener: Callable[[Model], None]) -> None:
+    """Patch every model, for good. A graph is built as soon as it has its layers."""
+    original = Model._post_build
+
+    def post_build(model: Model) -> None:
+        original(model)
+        listener(model)
+
+    Model._post_build = post_build
 
 
 def set_class(layer: Layer, subclass: type) -> None:

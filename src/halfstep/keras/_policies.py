@@ -1,14 +1,14 @@
 """Reading and changing the dtype policies of a model's layers."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
 
 from halfstep.core.state import Tensor
-from halfstep.diagnosis.trace import ROOT
-from halfstep.keras import _compat
+from halfstep.diagnosis.plan import ROOT, Treatment
+from halfstep.keras import _compat, _treatments
 from halfstep.keras._backends import control
 from halfstep.keras._layers import is_graph, is_leaf, walk
 from halfstep.step.repeatable import Undo
@@ -17,14 +17,16 @@ _UNQUANTIZED_POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16"
 
 
 class LayerPrecision(NamedTuple):
-    """The name of a layer's dtype policy, and whether the layer casts its inputs."""
+    """The name of a layer's dtype policy, whether the layer casts its inputs, and its treatment."""
 
     policy: str
     autocast: bool
+    treatment: str
 
 
 def _precision_of(layer: keras.Layer) -> LayerPrecision:
-    return LayerPrecision(layer.dtype_policy.name, layer.autocast)
+    policy = str(_compat.own_policy(layer).name)
+    return LayerPrecision(policy, layer.autocast, _treatments.of(layer).name.lower())
 
 
 def get_precision(model: keras.Layer) -> list[LayerPrecision]:
@@ -32,16 +34,23 @@ def get_precision(model: keras.Layer) -> list[LayerPrecision]:
     return [_precision_of(layer) for _, _, layer in walk(model)]
 
 
-def set_precision(model: keras.Layer, precision: Sequence[tuple[str, bool]]) -> None:
+def set_precision(model: keras.Layer, precision: Sequence[tuple[str, bool, str]]) -> None:
     """The inverse of `get_precision`."""
-    for (_, _, layer), (policy, autocast) in zip(walk(model), precision, strict=True):
-        if layer.dtype_policy.name != policy:
-            parts = _compat.all_layers(layer) if is_leaf(layer) else [layer]
-            for part in parts:
-                _set_policy(part, policy)
+    for (_, _, layer), entry in zip(walk(model), precision, strict=True):
+        policy, autocast, treatment_name = entry
+        treatment = Treatment[treatment_name.upper()]
+        is_treated = treatment != Treatment.AS_IT_IS
+        if is_treated or _precision_of(layer) != (policy, layer.autocast, treatment_name):
+            for part in _parts(layer):
+                _set_policy(part, policy.rpartition("_from_")[2], treatment)
         layer.autocast = autocast
         if is_graph(layer) and (policy == "float32" or not autocast):
             _widen_inputs(layer)
+
+
+def _parts(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that take on this one's treatment."""
+    return _compat.all_layers(layer) if is_leaf(layer) else [layer]
 
 
 def _widen_inputs(graph: keras.Layer) -> None:
@@ -54,14 +63,18 @@ def _widen_inputs(graph: keras.Layer) -> None:
 def bookmark(model: keras.Layer) -> Undo:
     """Return a function that undoes whatever the functions here do to the model from now on."""
     layers = _compat.all_layers(model)
-    saved = [(layer, _precision_of(layer), _constants(layer)) for layer in layers]
+    policies = [(layer, _compat.own_policy(layer), layer.autocast) for layer in layers]
+    attributes = [(layer, _constants(layer), _treatments.hooks_of(layer)) for layer in layers]
     input_dtypes = [(x, x.dtype) for x in layers if isinstance(x, keras.layers.InputLayer)]
 
     def undo() -> None:
-        for layer, precision, constants in saved:
-            _set_policy(layer, precision.policy)
-            layer.autocast = precision.autocast
+        for layer, policy, autocast in policies:
+            if _compat.own_policy(layer) is not policy:
+                _assign_policy(layer, policy)
+            layer.autocast = autocast
+        for layer, constants, hooks in attributes:
             vars(layer).update(constants)
+            _treatments.restore_hooks(layer, hooks)
         for layer, dtype in input_dtypes:
             _compat.set_input_dtype(layer, dtype)
 
@@ -78,12 +91,31 @@ def precision_kept(model: keras.Layer) -> Iterator[None]:
         undo()
 
 
-def _set_policy(layer: keras.Layer, name: str) -> None:
-    """Change a layer's compute dtype, unless it is quantized. Its weights stay as they are."""
-    old_name = layer.dtype_policy.name
-    if old_name == name or old_name not in _UNQUANTIZED_POLICIES:
+def _set_policy(layer: keras.Layer, name: str, treatment: Treatment = Treatment.AS_IT_IS) -> None:
+    """Change a layer's compute dtype and its treatment. Its weights stay as they are."""
+    old = _compat.own_policy(layer)
+    old_name = old.name.rpartition("_from_")[2]  # A quantized policy is named after another.
+    if old_name not in _UNQUANTIZED_POLICIES:
         return
-    policy = _compat.policy(name, layer.variable_dtype)
+    if (old_name, _treatments.of(layer)) != (name, treatment):
+        _assign_policy(layer, _policy_like(old, name, treatment))
+    if treatment == Treatment.RESCALED:
+        _treatments.hook(layer)
+
+
+def _policy_like(old: keras.DTypePolicy, name: str, treatment: Treatment) -> keras.DTypePolicy:
+    """The named policy, for weights that are stored and quantized as under the old one."""
+    if old.quantization_mode is None:
+        policy = keras.DTypePolicy(name)
+    else:
+        policy = type(old).from_config({**old.get_config(), "source_name": name})
+    if treatment != Treatment.AS_IT_IS:
+        return _treatments.marked(policy, treatment, old.variable_dtype)
+    _compat.change_policy(policy, policy.name, policy.compute_dtype, old.variable_dtype)
+    return policy
+
+
+def _assign_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
     constants = _recast_constants(layer, policy.compute_dtype)  # If it raises, nothing has changed.
     layer.dtype_policy = policy
     vars(layer).update(constants)
@@ -126,26 +158,45 @@ def in_float32(model: keras.Layer) -> Iterator[None]:
         yield
 
 
+def computes_in_float16(model: keras.Layer) -> bool:
+    """Whether any layer's values are float16, so that the loss has to be scaled."""
+    return any(layer.compute_dtype == "float16" for layer in _compat.computing_layers(model))
+
+
 def uses_float16(model: keras.Layer) -> bool:
-    """Whether any layer computes in float16."""
-    return any(layer.compute_dtype == "float16" for layer in _compat.all_layers(model))
+    """Whether any layer computes in float16, or did until it was given a treatment."""
+    return any(
+        layer.compute_dtype == "float16" or _treatments.of(layer) != Treatment.AS_IT_IS
+        for layer in _compat.all_layers(model)
+    )
 
 
-def use_float16(model: keras.Layer, float32: Collection[str]) -> None:
-    """Keep the layers at those paths in float32. If no layer is float16 yet, the rest become so."""
+def use_float16(model: keras.Layer, treatments: Mapping[str, Treatment]) -> None:
+    """Treat the layers at those paths. If no layer is float16 yet, the rest become so.
+
+    A layer that has a stronger treatment keeps it.
+    """
     if not uses_float16(model):
-        for layer in _compat.all_layers(model):
-            _set_policy(layer, "mixed_float16")
+        for path, _, layer in walk(model):
+            if path in treatments:
+                continue
+            for part in _parts(layer):
+                if part.quantization_mode is None:  # Keras refuses int8 with float16.
+                    _set_policy(part, "mixed_float16")
     for path, _, layer in walk(model):
-        if path not in float32:
-            continue
-        _widen_inputs(layer)
-        if is_leaf(layer):
-            use_float32(layer)
-        elif path == ROOT:
-            layer.autocast = False  # Its policy stays, as `compile` scales the loss by that.
-        else:
-            _set_policy(layer, "float32")
+        if path in treatments:
+            _treat(layer, treatments[path])
+    if ROOT in treatments and not is_leaf(model) and computes_in_float16(model):
+        # It computes in float32 all the same, but `compile` scales the loss by this name.
+        _set_policy(model, "mixed_float16", _treatments.of(model))
+        model.autocast = False  # For a reader that sees only the name.
+
+
+def _treat(layer: keras.Layer, treatment: Treatment) -> None:
+    treatment = max(treatment, _treatments.of(layer))
+    for part in _parts(layer):
+        _set_policy(part, "float32", treatment)
+        _widen_inputs(part)
 
 
 def scale_loss_as_compile_would(model: keras.Layer) -> None:

@@ -5,39 +5,44 @@ from collections.abc import Collection
 
 import keras
 
-from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.trace import ROOT
-from halfstep.keras import _compat, _layers, _policies
+from halfstep.diagnosis.plan import ALL_RESCALED, ROOT, Plan, Treatment
+from halfstep.keras import _compat, _layers, _policies, _treatments
 from halfstep.keras._policies import LayerPrecision
 from halfstep.keras._repaired import Repaired, remember_precision
 from halfstep.step.repeatable import Undo
 
 
 def apply(model: keras.Model, plan: Plan) -> Undo:
-    """Keep the plan's layers in float32, and return a function that takes that back."""
+    """Give the plan's layers their treatments, and return a function that takes that back."""
     if not model.built:
-        raise ValueError("The model is not built, so its layers may not exist yet. Build it first.")
-    float32 = _located(plan, model).layers
+        raise ValueError(
+            "The model is not built, so its layers may not exist yet. Build it first, by calling "
+            "it on a batch."
+        )
+    treatments = _located(plan, model).treatments
     before = {path: _policies.get_precision(layer) for path, _, layer in _layers.walk(model)}
     undo = _bookmark(model)
     was_float32 = not _policies.uses_float16(model)
-    _policies.use_float16(model, float32)
-    if was_float32:
+    _policies.use_float16(model, treatments)
+    if was_float32 and _policies.computes_in_float16(model):
         _policies.scale_loss_as_compile_would(model)
-    _remember_changes(model, before, float32)
+    _remember_changes(model, before)
     _forget_compiled_functions(model)
     return undo
 
 
-def _remember_changes(
-    model: keras.Model, before: dict[str, list[LayerPrecision]], float32: Collection[str]
-) -> None:
+def full_range(model: keras.Model) -> keras.Model:
+    """Rescale every layer that no repair keeps in float32, and return the model."""
+    apply(model, ALL_RESCALED)
+    return model
+
+
+def _remember_changes(model: keras.Model, before: dict[str, list[LayerPrecision]]) -> None:
     """Have each outermost layer that changed, and whose config would not show it, save its dtypes.
 
     Args:
         model: The repaired model.
         before: The precision inside each layer before the repair, by its path.
-        float32: The paths in the plan.
     """
     covered: set[str | None] = set()
     for path, parent, layer in _layers.walk(model):
@@ -45,7 +50,7 @@ def _remember_changes(
             covered.add(path)
             continue
         has_changed = _policies.get_precision(layer) != before[path]
-        if has_changed and not _is_described(layer, path, float32):
+        if has_changed and not _is_described(layer, path):
             remember_precision(layer)
             covered.add(path)
 
@@ -73,12 +78,16 @@ def _forget_compiled_functions(model: keras.Model) -> None:
             layer.train_function = None
             layer.test_function = None
             layer.predict_function = None
+            if hasattr(layer, "generate_function"):  # As keras-hub's generative tasks have.
+                layer.generate_function = None
 
 
 def carried_plan(model: keras.Model) -> Plan | None:
     """A repaired model loads repaired, so there is nothing left to apply."""
-    precisions = {layer.compute_dtype for _, _, layer in _layers.walk(model)}
-    return Plan() if {"float16", "float32"} <= precisions else None
+    layers = [layer for _, _, layer in _layers.walk(model)]
+    is_treated = any(_treatments.of(layer) != Treatment.AS_IT_IS for layer in layers)
+    is_mixed = {"float16", "float32"} <= {layer.compute_dtype for layer in layers}
+    return Plan() if is_treated or is_mixed else None
 
 
 def _located(plan: Plan, model: keras.Model) -> Plan:
@@ -86,12 +95,12 @@ def _located(plan: Plan, model: keras.Model) -> Plan:
     structure = _layers.structure(model)
     if plan.structure:
         return plan.located_in(structure)
-    named = Plan(_as_paths(plan.layers, model))
-    chosen = set(named.located_in(structure).layers)
+    named = plan.renamed(_as_paths(plan.layers, model), structure=())
+    treatments = named.located_in(structure).treatments
     for path, parent, _ in _layers.walk(model):
-        if parent in chosen:  # Whoever names a block means all of it.
-            chosen.add(path)
-    return Plan(tuple(chosen), structure)
+        if parent in treatments:  # Whoever names a block means all of it.
+            treatments[path] = max(treatments[parent], treatments.get(path, Treatment.AS_IT_IS))
+    return Plan.of(treatments, structure)
 
 
 def _as_paths(names: Collection[str], model: keras.Model) -> tuple[str, ...]:
@@ -106,10 +115,10 @@ def _as_paths(names: Collection[str], model: keras.Model) -> tuple[str, ...]:
     return tuple(paths)
 
 
-def _is_described(layer: keras.Layer, path: str, float32: Collection[str]) -> bool:
+def _is_described(layer: keras.Layer, path: str) -> bool:
     """Whether its config holds its dtypes, or the configs of the layers in it."""
     if _layers.is_graph(layer) and not _layers.is_custom(layer):
-        return not (path == ROOT and ROOT in float32)
+        return _follows_from_its_layers(layer, path)
     if not _layers.is_leaf(layer):
         return False
     if not _layers.is_custom(layer):
@@ -118,3 +127,16 @@ def _is_described(layer: keras.Layer, path: str, float32: Collection[str]) -> bo
         return "dtype" in layer.get_config()
     except NotImplementedError:  # Such a layer cannot be saved at all.
         return True
+
+
+def _follows_from_its_layers(graph: keras.Layer, path: str) -> bool:
+    """Whether a graph that is made anew from the same layers computes as this one does."""
+    treatment = _treatments.of(graph)
+    is_rescaled = treatment == Treatment.RESCALED
+    comes_back_rescaled = _treatments.is_all_rescaled(graph)
+    operations = getattr(graph, "operations", ())
+    has_own_operations = not all(isinstance(each, keras.Layer) for each in operations)
+    if has_own_operations and is_rescaled != comes_back_rescaled:
+        return False
+    # The outermost graph may have to keep its name for `compile`, and yet cast no inputs.
+    return path != ROOT or treatment == Treatment.AS_IT_IS or comes_back_rescaled

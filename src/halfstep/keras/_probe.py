@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -71,7 +71,7 @@ class ModelProbe(Probe):
             model(tree.map_structure(_symbolic, inputs))
 
         self._by_path = {path: layer for path, _, layer in _layers.walk(model)}
-        with self._precision(float32=()):
+        with self._precision(Plan()):
             self.layers = {
                 path: _describe(path, parent, layer) for path, parent, layer in _layers.walk(model)
             }
@@ -98,21 +98,20 @@ class ModelProbe(Probe):
         return [_numpy(x) for x in tree.flatten(batch) if _is_float(x)]
 
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
-        float32 = None if plan is None else plan.layers
         batch = tree.map_structure(_as_tensor, batch)
         variables = self._model.trainable_variables if trace.training else []
         # An error of the first pass goes to the user, and so keeps the form that Keras gives it.
-        is_first_pass = float32 is None and (trace.training or not self.has_loss)
+        is_first_pass = plan is None and (trace.training or not self.has_loss)
         with (
             contextlib.nullcontext() if is_first_pass else _whole_tracebacks(),
-            self._precision(float32),
+            self._precision(plan),
             self._watching(trace),
             _compat.random_in_float32(),
             _products.counted(trace),
         ):
             grads = autodiff.gradients(lambda: self._forward(batch, trace), variables)
         self._record_gradients(trace, variables, grads)
-        if float32 is None:
+        if plan is None:
             trace.narrow_at = _first_in_float16(trace)
 
     def on_zeros(self, path: str, half: bool) -> Range | None:
@@ -121,7 +120,7 @@ class ModelProbe(Probe):
         zeros = ops.zeros(self._latest_input_shapes[path], "float32")
         with (
             _whole_tracebacks(),
-            self._precision(float32=() if half else None),
+            self._precision(Plan() if half else None),
             keras.StatelessScope(collect_losses=True),
         ):
             outputs = self._by_path[path](zeros)
@@ -170,18 +169,18 @@ class ModelProbe(Probe):
                 trace.weight_gradients[owners[id(variable)], str(index)] = measured
 
     @contextlib.contextmanager
-    def _precision(self, float32: Collection[str] | None) -> Iterator[None]:
+    def _precision(self, plan: Plan | None) -> Iterator[None]:
         """Set the dtypes, and put back those and all that a stateless scope does not cover."""
         model = self._model
         buffers = state.buffers(model)
         with contextlib.ExitStack() as undo:
             undo.callback(state.restore, buffers, state.copy(buffers))
-            if float32 is None:
+            if plan is None:
                 undo.enter_context(_policies.in_float32(model))
                 undo.enter_context(autodiff.true_float32())
             else:
                 undo.enter_context(_policies.precision_kept(model))
-                _policies.use_float16(model, float32)
+                _policies.use_float16(model, plan.treatments)
             yield
 
     def _watching(self, trace: Trace) -> contextlib.AbstractContextManager[None]:

@@ -1,72 +1,200 @@
-"""Counts the multiply-adds of a pass."""
+"""The one place where Keras's products are intercepted, to be rescaled and to be counted."""
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
-import math
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import keras
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.trace import Trace
-from halfstep.keras import _compat
+from halfstep.keras import _calls, _compat
+from halfstep.keras._backends import products
+from halfstep.keras._calls import Operation
 
-Shape: TypeAlias = tuple[int, ...]
-
-
-def _size(shape: Iterable[int | None]) -> int:
-    """The number of entries. A dimension that is not known counts as 1."""
-    return math.prod(dimension or 1 for dimension in shape)
+_RESCALABLE_DTYPES = {"float16", "bfloat16", "float32"}
 
 
-def _einsum_terms(subscripts: str, shapes: list[Shape]) -> int:
-    """How many terms are added up for each entry of the result."""
-    operands, _, kept_letters = subscripts.replace(" ", "").partition("->")
-    sizes: dict[str, int] = {}
-    for letters, shape in zip(operands.split(","), shapes, strict=False):
-        leading, _, trailing = letters.partition("...")
-        sizes.update(zip(leading, shape, strict=False))
-        sizes.update(zip(reversed(trailing), reversed(shape), strict=False))
-    return _size(size for letter, size in sizes.items() if letter not in kept_letters)
+@dataclasses.dataclass(frozen=True)
+class _Mode:
+    """What happens to the products of one thread."""
+
+    is_patched: bool = False
+    layer: keras.Layer | None = None  # The rescaled layer whose own code is running.
+    trace: Trace | None = None
 
 
-def _multiply_adds(name: str, args: list[Tensor], result: Tensor) -> int:
-    """The cost of one call of the operation of that name."""
-    shapes = [tuple(x.shape) for x in args if hasattr(x, "shape")]
-    outputs = _size(result.shape)
-    if name == "einsum":
-        return outputs * _einsum_terms(args[0], shapes)
-    if name == "dot_product_attention":  # One product gives the scores, and one applies them.
-        _batch, key_count, *_ = shapes[1]
-        return 2 * outputs * key_count
-    if name == "separable_conv":
-        _inputs, depthwise_kernel, pointwise_kernel, *_ = shapes
-        positions = outputs // pointwise_kernel[-1]
-        return positions * (_size(depthwise_kernel) + _size(pointwise_kernel))
-    if name == "conv_transpose":
-        *window, output_channels, _input_channels = shapes[1]
-        return _size(shapes[0]) * _size(window) * output_channels
-    if name == "conv":
-        *window, input_channels, _output_channels = shapes[1]
-        return outputs * _size(window) * input_channels
-    if name == "depthwise_conv":
-        *window, _input_channels, _multiplier = shapes[1]
-        return outputs * _size(window)
-    return outputs * _size(shapes[0][-1:])
+_IDLE = _Mode()
+_mode = contextvars.ContextVar("mode", default=_IDLE)
 
 
 @contextlib.contextmanager
-def counted(trace: Trace) -> Iterator[None]:
-    """A block in which every product is counted in `trace`."""
-
-    def count(name: str, product: _compat.Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        result = product(*args, **kwargs)
-        is_half = keras.backend.standardize_dtype(result.dtype) == "float16"
-        trace.count_product(_multiply_adds(name, [*args, *kwargs.values()], result), is_half)
-        return result
-
-    with contextlib.ExitStack() as undo:
-        for name, patch in _compat.product_patches().items():
-            undo.enter_context(patch.through(functools.partial(count, name)))
+def _changed(**changes: Any) -> Iterator[None]:
+    token = _mode.set(dataclasses.replace(_mode.get(), **changes))
+    try:
         yield
+    finally:
+        _mode.reset(token)
+
+
+@contextlib.contextmanager
+def _intercepted(**changes: Any) -> Iterator[None]:
+    """A block in which products come here, under a changed mode."""
+    with contextlib.ExitStack() as undo:
+        if not _mode.get().is_patched:
+            for name, patch in _compat.product_patches().items():
+                undo.enter_context(patch.through(functools.partial(_product, name)))
+            for patch in _compat.recurrence_patches():
+                undo.enter_context(patch.through(_recurrence))
+            for patch in products.recomputation_patches:
+                undo.enter_context(patch.through(_recomputation))
+            undo.enter_context(_compat.custom_gradient_patch().through(_custom_gradient))
+        undo.enter_context(_changed(is_patched=True, **changes))
+        yield
+
+
+def counted(trace: Trace) -> contextlib.AbstractContextManager[None]:
+    """A block in which every product is counted in `trace`."""
+    return _intercepted(trace=trace)
+
+
+@contextlib.contextmanager
+def rescaled(layer: keras.Layer) -> Iterator[None]:
+    """A block for the code of a rescaled layer."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_intercepted(layer=layer))
+        # A sublayer in half precision casts its inputs while this layer's code is still running.
+        if all(part.compute_dtype == "float32" for part in _compat.computing_layers(layer)):
+            undo.enter_context(_compat.casts_to_float32())
+        yield
+
+
+def as_written() -> contextlib.AbstractContextManager[None]:
+    """A block for the code of a layer that is not rescaled, inside one that may be."""
+    return _changed(layer=None)
+
+
+def _unseen() -> contextlib.AbstractContextManager[None]:
+    """One operation may be made of others, which must not be counted or rescaled again."""
+    return _changed(layer=None, trace=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plain:
+    """The backend's operation of that name, whichever block it is called in."""
+
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        with _unseen():
+            return _compat.product(self.name)(*args, **kwargs)
+
+
+def _product(name: str, operation: Operation, *args: Any, **kwargs: Any) -> Tensor:
+    """The detour of every product."""
+    mode = _mode.get()
+    if mode.layer is None and mode.trace is None:
+        return operation(*args, **kwargs)
+    call = _calls.parse(name, operation, *args, **kwargs)
+    operands = None if mode.layer is None else _rescalable_operands(call)
+    with _unseen():
+        result = operation(*args, **kwargs) if operands is None else call.rescaled(operands, _Plain)
+        if mode.trace is not None:
+            is_half = _compat.dtype_of(result) == "float16"
+            is_rescaled = operands is not None
+            mode.trace.count_product(call.multiply_adds(result), is_half or is_rescaled)
+    return result
+
+
+def _rescalable_operands(call: _calls.ProductCall) -> list[Tensor] | None:
+    """The operands as tensors, or `None` if the call has to run as it is written."""
+    operands = [_as_stored(operand) for operand in call.operands]
+    dtypes = {_compat.dtype_of(operand) for operand in operands}
+    if not all(map(products.is_dense, operands)):
+        _tell("Products of tensors that are sparse, ragged or of unknown rank run in float32.")
+        return None
+    if dtypes == {"int8"}:
+        _tell("Its int8 products stay in int8, with float32 around them.")
+    is_empty = any(size == 0 for operand in operands for size in operand.shape)
+    if is_empty or not dtypes <= _RESCALABLE_DTYPES:
+        return None
+    return operands if call.suits_rescaling() else None
+
+
+def _as_stored(operand: Tensor) -> Tensor:
+    """A float32 copy of a narrower weight would be held until the backward pass."""
+    if isinstance(operand, keras.Variable):
+        return _compat.stored_value(operand)
+    return operand
+
+
+def _recurrence(operation: Operation, *args: Any, **kwargs: Any) -> Any:
+    """The detour of a fused LSTM or GRU.
+
+    On a GPU, cuDNN in float32 is faster than a loop of rescaled products. Elsewhere the layer is
+    sent to its cell, in the way that a backend declines.
+    """
+    mode = _mode.get()
+    is_required = getattr(mode.layer, "use_cudnn", None) is True
+    if mode.layer is not None and not is_required and not products.has_gpu():
+        raise NotImplementedError
+    with _unseen():
+        results = operation(*args, **kwargs)
+    if mode.layer is not None:
+        _tell("Its fused recurrence runs in float32. `use_cudnn=False` has it rescaled.")
+    if mode.trace is not None:
+        is_half = _compat.dtype_of(keras.tree.flatten(results)[0]) == "float16"
+        cost = _calls.recurrence_multiply_adds(operation, *args, **kwargs)
+        mode.trace.count_product(cost, is_half)
+    return results
+
+
+def _recomputation(original: Operation, function: Operation, *args: Any, **kwargs: Any) -> Any:
+    """The detour of `keras.remat`, which runs the function again after the layer has returned."""
+    return original(_resumable(function), *args, **kwargs)
+
+
+def _custom_gradient(original: Operation, function: Operation) -> Operation:
+    """The detour of `ops.custom_gradient`, with which quantized layers multiply in both passes."""
+    if _mode.get().layer is None:
+        return original(function)
+
+    @functools.wraps(function)
+    def with_resumable_gradient(*args: Any, **kwargs: Any) -> Any:
+        outputs = function(*args, **kwargs)
+        if not isinstance(outputs, tuple | list):  # PyTorch lets a function have no gradient.
+            return outputs
+        value, gradient = outputs
+        return value, _resumable(gradient)
+
+    return original(_resumable(with_resumable_gradient))
+
+
+def _resumable(function: Operation) -> Operation:
+    """The function, with its products rescaled whenever it runs, if they would be now."""
+    layer = _mode.get().layer
+    if layer is None:
+        return function
+
+    @functools.wraps(function, updated=())
+    def resumed(*args: Any, **kwargs: Any) -> Any:
+        with rescaled(layer):
+            return function(*args, **kwargs)
+
+    return resumed
+
+
+_told: set[str] = set()
+
+
+def _tell(what: str) -> None:
+    """Warn once of each thing that cannot be rescaled. A diagnosis has it in its share."""
+    mode = _mode.get()
+    if mode.trace is None and mode.layer is not None and what not in _told:
+        _told.add(what)
+        message = f"halfstep cannot rescale all of {mode.layer.name!r}, or layers like it. {what}"
+        warnings.warn(message, stacklevel=2)

@@ -73,7 +73,7 @@ def _restored(layer: keras.Layer, repair: _Repair) -> keras.Layer:
     """Apply the repair to a new layer, and return that."""
     _create_sublayers(layer, repair)
     _policies.set_precision(layer, repair.precision)
-    if _policies.uses_float16(layer):
+    if _policies.computes_in_float16(layer):
         _policies.scale_loss_as_compile_would(layer)
     remember_precision(layer)
     return layer
@@ -101,11 +101,19 @@ def remember_precision(layer: keras.Layer) -> None:
     type(layer).halfstep_repair = _Repair(layer.get_build_config(), _policies.get_precision(layer))
 
 
+def _reduce(layer: keras.Layer) -> tuple[Any, ...]:
+    """As Keras pickles a layer, but through the original class, which pickle can find by name."""
+    original = _original_class(type(layer))
+    load, arguments = original.__reduce__(layer)
+    return getattr(original, load.__name__), arguments
+
+
 def _repaired_subclass(original: type) -> type:
     """A new class for one layer. It has the name of the original, and saves as `Repaired` does."""
     members = {
         "get_config": vars(Repaired)["get_config"],
         "from_config": vars(Repaired)["from_config"],
+        "__reduce__": _reduce,
         "__module__": original.__module__,
     }
     return _register(type(original.__name__, (original,), members))

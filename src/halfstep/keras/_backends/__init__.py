@@ -20,4 +20,5 @@ gradients: base.Gradients = _chosen.Gradients()
 state: base.ModelState = _chosen.ModelState()
 replicas: base.Replicas = _chosen.Replicas()
 autodiff: base.Autodiff = _chosen.Autodiff()
+products: base.Products = _chosen.Products()
 FitAdapter: type[base.FitAdapter] = _chosen.FitAdapter

@@ -4,12 +4,13 @@ import abc
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import keras
 import numpy as np
 from keras import Variable, ops
 
+from halfstep._patching import Patch
 from halfstep.core import machine
 from halfstep.core.rules import Rule
 from halfstep.core.state import Namespace, Observation, Scalar, State, Tensor
@@ -25,6 +26,9 @@ StepGuard: TypeAlias = Callable[[BoundStep], Logs]
 """Runs the step as often as it takes, and returns the logs of the last run."""
 
 Listener: TypeAlias = Callable[[Tensor], None]
+
+EXPONENT_BITS = 0x7F800000
+"""Of a float32."""
 
 Function: TypeAlias = Callable[..., object]
 T = TypeVar("T")
@@ -213,6 +217,60 @@ class Autodiff(abc.ABC):
     @abc.abstractmethod
     def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
         """The tensor, reporting its value now and its gradient later, unless they are symbolic."""
+
+
+class Differentiable(Protocol):
+    """A function of two tensors that knows its own gradients."""
+
+    def value(self, first: Tensor, second: Tensor) -> Tensor:
+        """The result."""
+
+    def gradient(self, index: int, first: Tensor, second: Tensor, upstream: Tensor) -> Tensor:
+        """The gradient of the argument at that index."""
+
+
+class Products(abc.ABC):
+    """The parts of a rescaled product. They go past the patches of `keras.ops`."""
+
+    recomputation_patches: tuple[Patch, ...] = ()
+    """Of functions that take a function, and run it again in the backward pass."""
+
+    @abc.abstractmethod
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """The tensor in that dtype."""
+
+    @abc.abstractmethod
+    def einsum(self, subscripts: str, *operands: Tensor) -> Tensor:
+        """In the dtype of the operands."""
+
+    @abc.abstractmethod
+    def floor_to_power_of_two(self, tensor: Tensor) -> Tensor:
+        """Clear the mantissas of a float32 tensor. `exp2` and `log2` are not exact."""
+
+    @abc.abstractmethod
+    def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
+        """The function's value, with its gradients, which can be differentiated in turn.
+
+        `ops.custom_gradient` would compute those of frozen weights too on PyTorch.
+        """
+
+    @abc.abstractmethod
+    def transposed(
+        self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
+    ) -> Tensor:
+        """The gradient of a linear function's argument, which has that shape."""
+
+    @abc.abstractmethod
+    def is_dense(self, tensor: Tensor) -> bool:
+        """Whether it is neither sparse nor ragged, and its rank is known."""
+
+    @abc.abstractmethod
+    def has_gpu(self) -> bool:
+        """Whether layers run on a GPU."""
+
+    def compiled(self, function: F) -> F:
+        """The function, compiled for each value of its first argument where that saves time."""
+        return function
 
 
 class FitAdapter:

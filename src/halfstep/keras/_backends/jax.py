@@ -1,12 +1,14 @@
 """Keras on JAX, where a stateless scope turns assignments into values."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from keras import Variable, ops
 
 from halfstep._arrays import jax as arrays
@@ -15,7 +17,7 @@ from halfstep._patching import Patch
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base, jax_state
-from halfstep.keras._backends.base import Function, Pairs, StepGuard
+from halfstep.keras._backends.base import Differentiable, F, Function, Pairs, StepGuard
 from halfstep.step.engine import Attempt, Logs
 
 T = TypeVar("T")
@@ -123,6 +125,54 @@ class Autodiff(base.Autodiff):
             return jax.grad(pure)(_values(variables))
 
     tap = staticmethod(arrays.tap)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
+    return function.value(first, second)
+
+
+def _forward(function: Differentiable, first: Tensor, second: Tensor) -> tuple[Tensor, PyTree]:
+    return _differentiable(function, first, second), (first, second)
+
+
+def _backward(function: Differentiable, operands: PyTree, upstream: Tensor) -> PyTree:
+    first, second = operands
+    return tuple(function.gradient(index, first, second, upstream) for index in range(2))
+
+
+_differentiable.defvjp(_forward, _backward)
+
+
+class Products(base.Products):
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)
+
+    def einsum(self, subscripts: str, *operands: Tensor) -> Tensor:
+        return jnp.einsum(subscripts, *operands)
+
+    def floor_to_power_of_two(self, tensor: Tensor) -> Tensor:
+        bits = jax.lax.bitcast_convert_type(tensor, jnp.int32)
+        return jax.lax.bitcast_convert_type(bits & base.EXPONENT_BITS, jnp.float32)
+
+    def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
+        return _differentiable(function, *arrays.varying_alike([first, second]))
+
+    def transposed(
+        self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
+    ) -> Tensor:
+        zeros, _ = arrays.varying_alike([jnp.zeros(shape, upstream.dtype), upstream])
+        [gradient] = jax.vjp(linear, zeros)[1](upstream)
+        return gradient
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, jax.Array | np.ndarray)
+
+    def has_gpu(self) -> bool:
+        return jax.default_backend() == "gpu"
+
+    def compiled(self, function: F) -> F:
+        return cast(F, jax.jit(function, static_argnums=0))
 
 
 class FitAdapter(base.FitAdapter):

@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 from keras import Variable
 
-from halfstep._patching import Shared
+from halfstep._patching import Patch, Shared
 from halfstep.core.sam import LIFT
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import F, Function, Listener, Pairs, StepGuard
+from halfstep.keras._backends.base import Differentiable, F, Function, Listener, Pairs, StepGuard
 from halfstep.step.engine import Attempt, Batch, Logs
 
 T = TypeVar("T")
@@ -229,6 +229,47 @@ class Autodiff(base.Autodiff):
             return tf.identity(x), backward
 
         return identity(tensor)
+
+
+class Products(base.Products):
+    recomputation_patches = (Patch(tf, "recompute_grad"),)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tf.cast(tensor, dtype)
+
+    def einsum(self, subscripts: str, *operands: Tensor) -> Tensor:
+        return tf.einsum(subscripts, *operands)
+
+    def floor_to_power_of_two(self, tensor: Tensor) -> Tensor:
+        bits = tf.bitcast(tensor, tf.int32)
+        return tf.bitcast(tf.bitwise.bitwise_and(bits, base.EXPONENT_BITS), tf.float32)
+
+    def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
+        @tf.custom_gradient
+        def apply(first: Tensor, second: Tensor) -> tuple[Tensor, Function]:
+            def backward(upstream: Tensor) -> list[Tensor]:
+                upstream = tf.convert_to_tensor(upstream)  # A gather's gradient is sparse.
+                return [function.gradient(index, first, second, upstream) for index in range(2)]
+
+            return function.value(first, second), backward
+
+        return apply(tf.convert_to_tensor(first), tf.convert_to_tensor(second))
+
+    def transposed(
+        self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
+    ) -> Tensor:
+        zeros = tf.zeros(shape, upstream.dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(zeros)
+            outputs = linear(zeros)
+        return tape.gradient(outputs, zeros, upstream)
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        is_irregular = isinstance(tensor, tf.SparseTensor | tf.RaggedTensor)
+        return not is_irregular and tensor.shape.rank is not None
+
+    def has_gpu(self) -> bool:
+        return bool(tf.config.list_logical_devices("GPU"))
 
 
 class _Backup:

@@ -6,14 +6,16 @@ from typing import Any
 
 import keras
 import torch
+import torch.utils.checkpoint
 from keras import Variable
 from torch import Tensor
 
 from halfstep._arrays import torch as arrays
+from halfstep._patching import Patch
 from halfstep.core.state import HOST, Scalar
 from halfstep.keras import _compat
 from halfstep.keras._backends import base
-from halfstep.keras._backends.base import F, Function, Listener, Pairs, StepGuard
+from halfstep.keras._backends.base import Differentiable, F, Function, Listener, Pairs, StepGuard
 from halfstep.step.engine import Batch, Logs
 
 
@@ -175,6 +177,59 @@ class Autodiff(base.Autodiff):
             tensor = tensor.view_as(tensor)
             tensor.register_hook(hook)
         return tensor
+
+
+class _WithGradients(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
+        return function.value(first, second)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.function, first, second = inputs
+        ctx.save_for_backward(first, second)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        first, second = ctx.saved_tensors
+        gradients = [
+            ctx.function.gradient(index, first, second, upstream) if is_needed else None
+            for index, is_needed in enumerate(ctx.needs_input_grad[1:])
+        ]
+        return None, *gradients
+
+
+class Products(base.Products):
+    recomputation_patches = (Patch(torch.utils.checkpoint, "checkpoint"),)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(getattr(torch, dtype))
+
+    def einsum(self, subscripts: str, *operands: Tensor) -> Tensor:
+        return torch.einsum(subscripts, *operands)
+
+    def floor_to_power_of_two(self, tensor: Tensor) -> Tensor:
+        return (tensor.view(torch.int32) & base.EXPONENT_BITS).view(torch.float32)
+
+    def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
+        return _WithGradients.apply(function, first, second)
+
+    def transposed(
+        self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
+    ) -> Tensor:
+        zeros = upstream.new_zeros(shape).requires_grad_()
+        with torch.enable_grad(), _compat.torch_convolutions_skipped():
+            outputs = linear(zeros)
+        [gradient] = torch.autograd.grad(outputs, zeros, upstream)
+        return gradient
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided
+
+    def has_gpu(self) -> bool:
+        return _device().type == "cuda"
 
 
 class FitAdapter(base.FitAdapter):

@@ -1,0 +1,99 @@
+"""A tiny Gemma 3 from keras-hub, which clamps to float16's limit, and so is wrong but finite."""
+
+import keras
+import numpy as np
+import pytest
+from support.keras_products import error
+
+import halfstep
+
+pytestmark = [pytest.mark.keras, pytest.mark.costly]
+
+IDS = np.random.default_rng(0).integers(1, 50, (2, 8))
+X = {"token_ids": IDS, "padding_mask": np.ones((2, 8), bool)}
+Y = np.roll(IDS, -1, 1)
+NO_IMAGES = np.zeros((2, 0, 1, 1, 3), "float32")
+PROMPT = {"token_ids": IDS, "images": NO_IMAGES, "padding_mask": np.tile(np.arange(8) < 3, (2, 1))}
+
+
+@pytest.fixture
+def gemma():
+    keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
+
+    def make(policy):
+        keras.utils.set_random_seed(0)
+        keras.config.set_dtype_policy(policy)
+        backbone = keras_hub.models.Gemma3Backbone(
+            vocabulary_size=50,
+            image_size=None,
+            num_layers=2,
+            num_query_heads=2,
+            num_key_value_heads=1,
+            hidden_dim=16,
+            intermediate_dim=32,
+            head_dim=8,
+            use_post_ffw_norm=True,
+            use_post_attention_norm=True,
+        )
+        for weight in backbone.weights:
+            if "post_ffw_norm" in weight.path:
+                weight.assign(np.full(weight.shape, 6e4, "float32"))
+        return compiled(keras_hub.models.Gemma3CausalLM(backbone=backbone, preprocessor=None))
+
+    yield make
+    keras.config.set_dtype_policy("float32")
+
+
+def compiled(model):
+    optimizer = keras.optimizers.SGD(1e-3)
+    model.compile(optimizer=optimizer, sampler="greedy", weighted_metrics=None, jit_compile="auto")
+    return model
+
+
+def with_lora(model):
+    keras.utils.set_random_seed(1)
+    model.backbone.enable_lora(2)
+    return compiled(model)
+
+
+def generated(model):
+    return np.asarray(model.generate(PROMPT, stop_token_ids=None)["token_ids"])
+
+
+def update(model):
+    """What one step does to the adapters."""
+    before = np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])
+    model.fit(X, Y, shuffle=False, verbose=0)
+    return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights]) - before
+
+
+def by_plan(model):
+    report = halfstep.diagnose(model, (X, Y))
+    assert report.rescaled_layers
+    assert report.float16_share > 0.99
+    return halfstep.repair(model, report)
+
+
+@pytest.mark.parametrize("mend", [halfstep.full_range, by_plan])
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_lora_trains_generates_and_loads_like_float32(gemma, mend, lora_first, tmp_path):
+    reference = with_lora(gemma("float32"))
+    logits = reference.predict(X, verbose=0)
+    model = gemma("mixed_float16")
+    if lora_first:
+        with_lora(model)
+    assert error(model.predict(X, verbose=0), logits) > 0.05
+    generated(model)  # This compiles a function that the repair has to drop.
+    mend(model)
+    if not lora_first:
+        with_lora(model)
+
+    assert error(model.predict(X, verbose=0), logits) < 0.01
+    np.testing.assert_array_equal(generated(model), generated(reference))
+    if mend is by_plan:
+        halfstep.keras.prepare(model, retries=8)
+    assert error(update(model), update(reference)) < 0.02
+
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    assert 1e-5 < error(loaded.predict(X, verbose=0), reference.predict(X, verbose=0)) < 0.01
