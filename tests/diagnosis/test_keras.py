@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from support.keras_products import arguments_of, both_passes, float16_share
 from support.keras_runs import values
 from support.problem import assert_same_bits
 from support.zoo import on_keras as zoo
@@ -156,6 +157,36 @@ def test_arithmetic_in_a_functional_model(tmp_path):
     assert_repaired_and_saved(model, report, tmp_path)
 
 
+def test_a_product_that_the_plan_feeds_in_float32_is_rescaled_too():
+    class Scores(layers.Layer):
+        def __init__(self):
+            super().__init__(name="scores", autocast=False)
+
+        def call(self, x):
+            return ops.cast(ops.matmul(x, ops.transpose(x))[:, :8], "float32")
+
+    model, (x, y) = sequential(dense(1e-5, "first"), Scores(), dense()), data()
+    report = diagnose(model, (x * 1e5, y))
+    assert (report.rescaled_layers, report.float16_share) == (["first", "scores"], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "multiply_adds"),
+    [
+        (lambda: layers.SeparableConv1D(5, 3), (4, 2), 2 * (3 * 2 + 2 * 5)),
+        (lambda: layers.Conv1DTranspose(5, 3), (4, 2), 4 * 3 * 2 * 5),
+        (lambda: layers.GRU(3), (4, 2), 4 * (2 + 3) * 3 * 3),
+    ],
+)
+@pytest.mark.costly("jax")
+def test_each_product_is_counted_once(make, shape, multiply_adds):
+    head = layers.Dense(1, dtype="float32")
+    model = keras.Sequential([keras.Input(shape), make(), layers.Flatten(), head])
+    expected = multiply_adds / (multiply_adds + head.kernel.shape[0])
+    x = np.random.default_rng(0).normal(size=(2, *shape)).astype("float32")
+    assert diagnose(model, x).float16_share == pytest.approx(expected)
+
+
 def test_inputs_too_large_for_float16():
     model, (x, y) = sequential(dense(1e-5, "first"), dense()), data()
     report = diagnose(model, (x * 1e5, y))
@@ -257,7 +288,15 @@ def test_a_normalization_whose_variance_does_not_fit(adapted):
 
 
 @pytest.mark.parametrize(
-    "name", ["raw inputs", "ids in a float input", "overflow in evaluation", "tiny activations"]
+    "name",
+    [
+        "raw inputs",
+        "ids in a float input",
+        "overflow in evaluation",
+        "tiny activations",
+        pytest.param("transformer, large feed-forward", marks=pytest.mark.costly),
+        pytest.param("generalized-mean pooling", marks=pytest.mark.costly),
+    ],
 )
 @pytest.mark.costly("tensorflow", "jax")
 def test_broken_models_of_the_zoo(name):
@@ -267,6 +306,10 @@ def test_broken_models_of_the_zoo(name):
     assert report.findings[0].kind != "float32_fails"
     assert entry.error(model, wanted) > BROKEN
     assert entry.error(repair(model, report), wanted) < REPAIRED
+    assert report.float16_share > 0.99
+    if keras.backend.backend() != "torch":  # There Keras widens a plain `matmul` on the CPU.
+        arguments = arguments_of(model, entry.batch(0)[0])
+        assert float16_share(both_passes(model, training=True), arguments) > 0.99
 
 
 def test_frozen_weights_in_float16_and_a_layer_that_casts_by_name():
@@ -322,7 +365,7 @@ def test_a_model_with_no_loss_its_share_and_a_repair_by_name():
     x = data()[0]
     report = diagnose(make(), x)
     assert (report.culprits, report.float16_share) == (["big"], 1.0)
-    assert (report.float32_layers, report.rescaled_layers) == (["big", "norm"], ["big"])
+    assert (report.float32_layers, report.rescaled_layers) == (["big"], ["big"])
     by_name = repair(make(), ["big", "norm"])
     assert np.isfinite(by_name.predict(x, verbose=0)).all()
     assert diagnose(by_name, x).float16_share == 0.75

@@ -1,4 +1,4 @@
-"""A tiny Gemma 3 from keras-hub, which clamps to float16's limit, and so is wrong but finite."""
+"""A tiny Gemma 3 from keras-hub, which overflows float16, and clamps to its limit."""
 
 import keras
 import numpy as np
@@ -38,6 +38,8 @@ def gemma():
         for weight in backbone.weights:
             if "post_ffw_norm" in weight.path:
                 weight.assign(np.full(weight.shape, 6e4, "float32"))
+            if "ffw_linear" in weight.path:
+                weight.assign(weight * 3e5)
         return compiled(keras_hub.models.Gemma3CausalLM(backbone=backbone, preprocessor=None))
 
     yield make
@@ -69,8 +71,8 @@ def update(model):
 
 def by_plan(model):
     report = halfstep.diagnose(model, (X, Y))
-    assert report.rescaled_layers
-    assert report.float16_share > 0.99
+    assert {path.rpartition("/")[2] for path in report.rescaled_layers} >= {"ffw_linear"}
+    assert report.float16_share > 0.85  # Keras takes the logits in float32 under any policy.
     return halfstep.repair(model, report)
 
 
@@ -82,7 +84,7 @@ def test_lora_trains_generates_and_loads_like_float32(gemma, mend, lora_first, t
     model = gemma("mixed_float16")
     if lora_first:
         with_lora(model)
-    assert error(model.predict(X, verbose=0), logits) > 0.05
+    assert not error(model.predict(X, verbose=0), logits) < 0.05
     generated(model)  # This compiles a function that the repair has to drop.
     mend(model)
     if not lora_first:

@@ -42,7 +42,8 @@ def both_passes(layer, upstream=1.0, **options):
 
     def run(*values):
         def loss(*floats):
-            return ops.sum(forward(*floats, *values[len(floats) :]) * ops.array(upstream))
+            output = ops.cast(forward(*floats, *values[len(floats) :]), "float32")
+            return ops.sum(output * ops.array(upstream))
 
         floats = [x for x in values if keras.backend.is_float_dtype(x.dtype)]
         return [forward(*values), *gradients(loss, floats)]

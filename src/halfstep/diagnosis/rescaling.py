@@ -69,3 +69,28 @@ def most_rescaled(
             middle = len(groups) // 2
             pending.extend([groups[:middle], groups[middle:]])
     return best
+
+
+def with_promoted(
+    probe: Probe,
+    run: Callable[[Collection[str], Collection[str]], PlanResult],
+    unrepaired: PlanResult,
+    result: PlanResult,
+) -> PlanResult:
+    """Also rescale the layers outside the plan whose products it has turned into float32.
+
+    A layer that does not cast its inputs multiplies in float32 if a treated layer feeds it.
+    """
+    promoted = _multiplying(unrepaired, half=True) & _multiplying(result, half=False)
+    promoted &= probe.layers.keys() - Cures(probe).covered_by(result.plan)
+    if probe.pins_inherit or not result.plan or not promoted:
+        return result
+    wider = run(result.plan | promoted, result.rescaled | promoted)
+    is_as_good = wider.works and wider.error <= max(_ERROR_GROWTH * result.error, CLOSE)
+    return wider if is_as_good and wider.float16_share > result.float16_share else result
+
+
+def _multiplying(result: PlanResult, half: bool) -> set[str]:
+    """The layers that had a product in float16, or else one that was not."""
+    traces = [comparison.half for comparison in result.comparisons]
+    return {path for trace in traces for path, is_half in trace.multiply_adds if is_half == half}

@@ -60,12 +60,12 @@ class Search:
         """The best plan that holds the `wanted` layers, or `None` if none was found to work."""
         needed = self._with_twins(wanted | self._predicted())
         result = self._rescaled_at_once(needed)
-        if result is not None:
-            return result
-        result = self._in_float32(needed)
         if result is None:
-            return None
-        return rescaling.most_rescaled(self._runs.probe, self._try, result)
+            result = self._in_float32(needed)
+            if result is None:
+                return None
+            result = rescaling.most_rescaled(self._runs.probe, self._try, result)
+        return rescaling.with_promoted(self._runs.probe, self._try, self._unrepaired, result)
 
     def _rescaled_at_once(self, needed: set[str]) -> PlanResult | None:
         """The plan that rescales these layers and the obvious cures, if nothing more is needed."""
