@@ -62,4 +62,6 @@ $(KERAS_LANES): lane-%: $(VENV)/installed
 	# conda-forge's optree needs a newer C++ runtime than TensorFlow may have loaded.
 	$*/bin/pip install --quiet --force-reinstall --no-deps optree
 	$*/bin/pip install --quiet $(PINS) --editable ".[test]"
+	# keras-hub asks for a later Keras and for tensorflow-text, but runs on 3.13 without either.
+	$*/bin/pip install --quiet --no-deps $(PINS) keras-hub
 	touch $@

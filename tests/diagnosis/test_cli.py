@@ -48,7 +48,9 @@ def test_findings_are_reported_and_repaired(run):
     assert json.loads(Path("r.json").read_text())["float32_layers"] == ["up", "down"]
     assert "Forward overflow in up" in Path("r.html").read_text()
     assert Path("bad.keras").read_bytes() == before
-    assert run("fixed.keras", "batch.npz")[0] == 0
+    assert json.loads(Path("r.json").read_text())["rescaled_layers"] == ["up", "down"]
+    assert run("fixed.keras", "batch.npz", "--json", "fixed.json")[0] == 0
+    assert json.loads(Path("fixed.json").read_text())["float16_share"] == 1
 
 
 @pytest.mark.backends("jax")

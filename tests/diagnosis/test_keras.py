@@ -163,7 +163,7 @@ def test_a_product_that_the_plan_feeds_in_float32_is_rescaled_too():
             super().__init__(name="scores", autocast=False)
 
         def call(self, x):
-            return ops.cast(ops.matmul(x, ops.transpose(x))[:, :8], "float32")
+            return ops.matmul(x, ops.ones((8, 8), x.dtype))
 
     model, (x, y) = sequential(dense(1e-5, "first"), Scores(), dense()), data()
     report = diagnose(model, (x * 1e5, y))
@@ -175,7 +175,12 @@ def test_a_product_that_the_plan_feeds_in_float32_is_rescaled_too():
     [
         (lambda: layers.SeparableConv1D(5, 3), (4, 2), 2 * (3 * 2 + 2 * 5)),
         (lambda: layers.Conv1DTranspose(5, 3), (4, 2), 4 * 3 * 2 * 5),
-        (lambda: layers.GRU(3), (4, 2), 4 * (2 + 3) * 3 * 3),
+        pytest.param(  # TensorFlow runs one more step, to learn the shape of the output.
+            lambda: layers.GRU(3),
+            (4, 2),
+            4 * (2 + 3) * 3 * 3,
+            marks=pytest.mark.backends("jax", "torch"),
+        ),
     ],
 )
 @pytest.mark.costly("jax")

@@ -38,6 +38,12 @@ def play(model, scenario, fit=fit):
     )
 
 
+def with_full_range(model, fit=fit):
+    """The weights after a batch whose inputs overflow float16."""
+    fit(halfstep.full_range(model), problem.large())
+    return [weight.tolist() for weight in model.get_weights()]
+
+
 def on_tensorflow():
     strategy, results = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), {}
 
@@ -55,6 +61,8 @@ def on_tensorflow():
     for name in ("skip", "default rule", "stall"):
         results[name] = play(model := build(), agreement.SCENARIOS[name])
         results[f"{name} copies"] = replicas_agree(model)
+
+    results["full_range"] = with_full_range(build(auto_scale_loss=False))
 
     rule = halfstep.Backoff(256, growth_interval=2)
     model = halfstep.keras.prepare(build(batchnorm=True, metrics=["mae"]), rule=rule)
@@ -91,6 +99,9 @@ def on_torch():
         "model": keras.distribution.ModelParallel(layout_map=layout, auto_shard_dataset=False),
     }.items():
         with distribution.scope():
+            results[f"{kind} full_range"] = with_full_range(
+                compiled(auto_scale_loss=False), fit_part if kind == "data" else fit
+            )
             for name, scenario in agreement.SCENARIOS.items():
                 if "accumulation" not in name:
                     results[f"{kind} {name}"] = play(

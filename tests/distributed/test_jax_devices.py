@@ -274,6 +274,33 @@ class TestKeras:
 
             agreement.check(name, [agreement.play(scenario, fit, run.status, run.weights)])
 
+    @pytest.mark.parametrize("kind", ["data", "model"])
+    def test_full_range(self, kind):
+        from support.keras_runs import Prepared
+
+        x, y, weight = data = problem.large()
+        with self.distribution(kind).scope():
+            run = Prepared(Fixed(1))
+            halfstep.full_range(run.model).fit(x, y, sample_weight=weight, verbose=0)
+        assert_moved_like(run.weights(), problem.train([data]))
+
+    def test_full_range_inside_shard_map(self):
+        import keras
+
+        layer = keras.layers.Conv1D(3, 2, use_bias=False)
+        layer.build((None, 4, 2))
+        x = np.random.default_rng(0).normal(size=(8, 4, 2)).astype("float32") * 1e6
+
+        def gradient(kernel, x):
+            return jax.grad(lambda k: jnp.square(layer.stateless_call([k], [], x)[0]).sum())(kernel)
+
+        wanted = gradient(layer.kernel.value, x)
+        halfstep.full_range(layer)
+        mesh = make_mesh(8, 1)
+        mapped = jax.shard_map(gradient, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+        found = jax.jit(mapped)(np.asarray(layer.kernel.value), x)
+        np.testing.assert_allclose(found, wanted, atol=3e-3 * np.abs(wanted).max())
+
     def test_prepare_adds_one_scalar_collective_however_many_tensors(self):
         def scalars(depth):
             model = halfstep.keras.prepare(self.wide_model(depth))

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from support import agreement
+from support import agreement, problem
 from support.processes import launch
 from support.versions import needs
 
@@ -102,6 +102,11 @@ class TestKerasOnPyTorch:
     def test_fit(self, ranks, kind, name):
         agreement.check(name, [rank[f"{kind} {name}"] for rank in ranks])
 
+    @pytest.mark.parametrize("kind", ["data", "model"])
+    def test_full_range(self, ranks, kind):
+        for rank in ranks:
+            problem.assert_moved_like(rank[f"{kind} full_range"], problem.train([problem.large()]))
+
 
 @pytest.mark.slow
 @pytest.mark.every_version
@@ -116,6 +121,9 @@ class TestMirroredStrategy:
     def test_fit(self, results, name):
         agreement.check(name, [results[name]])
         assert results[f"{name} copies"]
+
+    def test_full_range(self, results):
+        problem.assert_moved_like(results["full_range"], problem.train([problem.large()]))
 
     def test_statistics_and_metrics_stay_clean(self, results):
         history, expected = results["histories"]

@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from support import problem
+from support.keras_runs import make_model
 from support.problem import assert_same_bits, bad_batch, batch
 
 import halfstep
@@ -102,3 +104,13 @@ def test_a_trainer_of_an_unbuilt_model_says_so_and_has_no_phantom_attributes():
     for ask in (trainer.status, trainer.state_dict, trainer.sync, lambda: trainer.metrics):
         with pytest.raises(ValueError, match="not built"):
             ask()
+
+
+@pytest.mark.costly
+def test_a_model_under_full_range_trains_on_inputs_that_overflow_float16():
+    model = make_model()
+    model.compile(keras.optimizers.SGD(problem.LEARNING_RATE), "mse")
+    trainer = from_keras(halfstep.full_range(model), heal=True)
+    trainer.step(problem.large())
+    assert (trainer.status().applied_steps, trainer.status().healed_steps) == (1, 0)
+    problem.assert_moved_like(trainer.params, problem.train([problem.large()]))

@@ -167,6 +167,23 @@ def test_it_trains_when_it_is_compiled():
 
 
 @pytest.mark.costly("jax", "tensorflow")
+def test_it_trains_when_its_layers_are_recomputed():
+    wanted = trained(under("float32"))
+    with keras.RematScope("list_of_layers", layer_names=["up", "last"]):
+        model = under("mixed_float16")
+    assert error(trained(full_range(model)), wanted) < 5e-3
+
+
+@pytest.mark.costly("jax", "tensorflow")
+def test_statistics_that_are_stored_in_float16_are_still_updated():
+    norm = layers.BatchNormalization(momentum=0.5, dtype="float16")
+    model = full_range(keras.Sequential([keras.Input((8,)), norm]))
+    model(Y, training=True)
+    assert ops.convert_to_numpy(norm.moving_mean.value).dtype == "float16"
+    assert error(norm.moving_mean.numpy(), Y.mean(0) / 2) < 3e-3
+
+
+@pytest.mark.costly("jax", "tensorflow")
 def test_functions_that_were_compiled_before_are_dropped():
     model = under("mixed_float16")
     model.compile("sgd", "mse")
@@ -191,6 +208,7 @@ def test_healing_skips_a_batch_that_float32_fails_on_and_blames_no_dtype():
     assert_same_bits([outputs(model)], [before])
 
 
+@pytest.mark.costly("jax")
 def test_the_reference_of_a_rescaled_model_is_float32():
     model = full_range(under("mixed_float16"))
     wanted = outputs(under("float32"))

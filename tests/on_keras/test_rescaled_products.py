@@ -67,7 +67,7 @@ def einsum(subscripts):
 
 
 def costly(*case):
-    return pytest.param(*case, marks=pytest.mark.costly("jax"))
+    return pytest.param(*case, marks=pytest.mark.costly("jax", "tensorflow"))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,11 @@ def test_recurrent_cells(make):
     assert_rescaled(layer, normal((2, 3, 5), size=1e6), tolerance=2 * ROUNDING)
 
 
+@pytest.mark.costly
+def test_a_convolution_inside_a_loop():
+    assert_rescaled(layers.ConvLSTM1D(2, 2), normal((2, 3, 4, 2)), tolerance=2 * ROUNDING)
+
+
 def test_a_tied_embedding():
     class Tied(layers.Layer):
         def __init__(self):
@@ -165,7 +170,7 @@ def test_fused_attention(key_heads, options):
     assert_rescaled(layer, [query * 1e7, key * 1e-7, value * 1e9])
 
 
-@pytest.mark.costly("jax")
+@pytest.mark.costly("jax", "tensorflow")
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_multi_head_attention(dropout):
     layer = layers.MultiHeadAttention(2, 4, dropout=dropout, use_bias=False)
@@ -310,7 +315,7 @@ def test_a_layer_that_keras_recomputes():
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, costly(True)])
 def test_sizes_that_are_unknown_in_a_graph(jit_compile):
     import tensorflow as tf
 

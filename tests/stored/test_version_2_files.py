@@ -105,6 +105,22 @@ def test_a_healed_keras_model(name):
     )
 
 
+@pytest.mark.keras
+@READS_FIXTURES
+def test_a_rescaled_keras_model():
+    import keras
+    from support.keras_products import float16_share
+
+    import halfstep.keras  # noqa: F401  (It reads the treatments.)
+
+    stored.keras_block()  # This registers its class.
+    model = keras.saving.load_model(FIXTURES / "rescaled_v2.keras")
+    outputs = keras.ops.convert_to_numpy(model(stored.X * 1e9))
+    np.testing.assert_allclose(outputs, stored.X * 1e9 * np.prod(stored.GAINS), rtol=4e-3)
+    assert float16_share(lambda x: model(x), [keras.ops.array(stored.X)]) == 1
+    assert model.weights[-1].dtype == "float16"
+
+
 AFTER_ONE_OVERFLOW = halfstep.Status(128.0, 2, 1, 0, False, False, None)
 
 

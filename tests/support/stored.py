@@ -203,6 +203,15 @@ def write_version_2_pickles(folder):
     (folder / "healed_v2.pickle").write_bytes(pickle.dumps(model))
 
 
+def write_rescaled_keras(folder):
+    """A block with version 2 of the repaired layer, and a layer with version 1 of a treatment."""
+    import keras
+
+    last = keras.layers.Dense(4, None, False, "identity", dtype="float16")
+    model = keras.Sequential([keras.Input((4,)), keras_block(), last])
+    halfstep.full_range(model).save(folder / "rescaled_v2.keras")
+
+
 def _fitting_module():
     import lightning
 
@@ -213,7 +222,7 @@ def _fitting_module():
 
 WRITERS = {
     "1": [write_torch, write_jax, write_keras],
-    "2": [write_version_2, write_version_2_pickles],
+    "2": [write_version_2, write_version_2_pickles, write_rescaled_keras],
 }
 
 if __name__ == "__main__":
