@@ -1,5 +1,6 @@
 """`diagnose` on plain JAX loss functions."""
 
+import functools
 import inspect
 
 import equinox as eqx
@@ -114,6 +115,56 @@ def test_full_range_on_the_zoo_with_no_loss_scale(entry):
     for seed, expected in zip(UNSEEN, entry.wanted(), strict=True):
         difference = entry.gradient(model, entry.batch(seed), scale=1) - expected
         assert np.linalg.norm(difference) < REPAIRED * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("entry", zoo.ENTRIES, ids=lambda entry: entry.name)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.slow
+def test_full_range_on_the_zoo_with_weights_stored_in_half_precision(entry, dtype):
+    """They are frozen, so the gradient is that of the inputs."""
+    params, loss_fn = entry.given()
+    stored = with_floats_as(dtype, params, largest=jnp.finfo(dtype).max)
+    inputs, labels = entry.batch(UNSEEN[0])
+
+    def gradient(function):
+        return lambda params, inputs: jax.grad(lambda x: function(params, (x, labels)))(inputs)
+
+    ours = gradient(full_range(loss_fn))
+    assert float16_share(ours, stored, inputs) >= 0.99
+    reference = eqx.filter_jit(gradient(entry.reference().loss_fn))
+    expected = reference(with_floats_as("float32", stored), inputs)
+    difference = eqx.filter_jit(ours)(stored, inputs) - expected
+    assert np.linalg.norm(difference) < REPAIRED * np.linalg.norm(expected)
+
+
+def with_floats_as(dtype, tree, largest=np.inf):
+    floats, rest = eqx.partition(tree, eqx.is_inexact_array)
+    floats = jax.tree.map(lambda array: array.clip(-largest, largest).astype(dtype), floats)
+    return eqx.combine(floats, rest)
+
+
+@pytest.mark.costly
+def test_the_projection_that_overflows_is_blamed_and_no_activation():
+    def normalized(x):
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+    def loss(params, x):
+        for block in params["blocks"]:
+            x = x + jax.nn.gelu(normalized(x) @ block["up"]) @ block["down"]
+        return ((normalized(x) - 1) ** 2).mean()
+
+    def predict(x, weights):
+        return loss(weights, x)
+
+    draw = functools.partial(np.random.default_rng(0).standard_normal, (8, 8), "float32")
+    blocks = [{"up": draw() * 0.4, "down": draw() * size} for size in (0.4, 4e4, 0.4)]
+    params = {"blocks": blocks}
+    x = draw()
+    report = diagnose(params, x, loss)
+    assert report.culprits == ["blocks/1/down/dot_general"]
+    twins = [f"blocks/{index}/down/dot_general" for index in range(3)]
+    assert report.float32_layers == report.rescaled_layers == twins
+    assert jax.jit(repair(predict, report))(x, params) == pytest.approx(loss(params, x), rel=1e-2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

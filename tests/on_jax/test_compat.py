@@ -13,7 +13,7 @@ from jax.experimental import pallas
 from jax.extend import core
 
 from halfstep._arrays import jax as arrays
-from halfstep.jax import _compat, _operations, _tracing, loss_scaled, scale_loss
+from halfstep.jax import _compat, _fixed_bodies, _operations, _tracing, loss_scaled, scale_loss
 
 X = jnp.arange(16.0).reshape(4, 4)
 
@@ -196,6 +196,37 @@ def test_operations_that_are_never_rewritten_or_run_in_vain_have_their_names():
     assert "custom_linear_solve" in names_in(jnp.linalg.solve, X, X)
     assert "bitcast_convert_type" in names_in(lambda x: x.view(jnp.int32), X)
     assert "pure_callback" in names_in(lambda x: jax.pure_callback(np.sin, X, x), X)
+
+
+def test_calls_of_code_outside_jax_have_their_names():
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+    from jax.experimental import buffer_callback, io_callback
+
+    def calls(x):
+        jax.ffi.ffi_call("kernel", x)(x)
+        jax.pure_callback(np.sin, x, x)
+        io_callback(np.sin, x, x)
+        buffer_callback.buffer_callback(print, x)(x)
+
+    attention = {
+        cudnn._dot_product_attention_fwd_p_wrapper.name,
+        cudnn._dot_product_attention_bwd_p_wrapper.name,
+    }
+    assert names_in(calls, X) | attention == _operations.FOREIGN
+
+
+def test_the_parameters_that_hold_bodies_which_only_their_primitives_run():
+    def with_bodies(x):
+        row = x.at[jnp.arange(2)]
+        jnp.diagonal(x)
+        jax.lax.reduce(x, 0.0, lambda a, b: a + b, [0])
+        jax.lax.reduce_window(x, 0.0, lambda a, b: a + b, (2, 2), (1, 1), "VALID")
+        return row.add(1), row.subtract(1), row.mul(2), row.min(1), row.max(1), row.apply(jnp.sin)
+
+    jaxpr = jax.make_jaxpr(with_bodies)(X).jaxpr
+    by_name = {eqn.primitive.name: eqn for eqn in _operations.everywhere_in(jaxpr)}
+    for name, parameter in _fixed_bodies.BODY_PARAMETERS.items():
+        assert by_name[name].params[parameter]
 
 
 def test_literals_and_variables_can_be_told_apart():

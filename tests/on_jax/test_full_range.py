@@ -127,6 +127,97 @@ def test_a_module_with_stored_float16_weights():
     assert distance(jax.jit(ours)(X * 1e9), jax.vmap(model)(X * 1e9)) < 3e-3
 
 
+def test_a_module_that_it_returns_can_be_trained():
+    def model_loss(model):
+        return jnp.mean(jax.vmap(model)(X * 1e3) ** 2)
+
+    model = eqx.nn.MLP(8, 2, 8, 1, key=jax.random.key(0))
+    module_gradient = eqx.filter_jit(eqx.filter_grad(model_loss))
+    assert float16_share(module_gradient, full_range(model)) == 1
+    assert distance(module_gradient(full_range(model)), module_gradient(model)) < 3e-3
+
+
+def test_a_linen_module_is_taken_by_its_apply_or_once_it_is_bound():
+    model = nn.Dense(8, use_bias=False, dtype="float16")
+    variables = {"params": {"kernel": PARAMS["up"]["kernel"].astype("float16")}}
+    expected = X @ PARAMS["up"]["kernel"]
+    assert distance(jax.jit(full_range(model.apply))(variables, X), expected) < 1e-3
+    assert distance(jax.jit(full_range(model.bind(variables)))(X), expected) < 1e-3
+    with pytest.raises(TypeError, match=r"full_range\(model.apply\).*a Dense"):
+        full_range(model)
+
+
+@pytest.mark.parametrize("transform", [autocast, full_range])
+def test_no_tracer_leaks(transform):
+    with jax.checking_leaks():
+        jax.eval_shape(jax.grad(transform(loss)), PARAMS, X)
+
+
+GROUPS = np.arange(8) % 3
+
+WITH_BODIES = {
+    "segment_sum": lambda x: jax.ops.segment_sum(x, GROUPS, 3),
+    "segment_max": lambda x: jax.ops.segment_max(x, GROUPS, 3),
+    "diagonal": jnp.diagonal,
+    "reduce": lambda x: jax.lax.reduce(x, jnp.zeros((), x.dtype), lambda a, b: a + b, [0]),
+}
+
+
+@pytest.mark.filterwarnings("error:halfstep cannot rescale")
+@pytest.mark.parametrize("name", WITH_BODIES)
+def test_scatters_and_reductions_that_were_cast_by_hand_have_float32s_range(name):
+    def function(dtype, x):
+        return jnp.sum(WITH_BODIES[name](x.astype(dtype)) ** 2)
+
+    ours = jax.jit(jax.value_and_grad(full_range(functools.partial(function, "float16"))))
+    expected = jax.jit(jax.value_and_grad(functools.partial(function, "float32")))(X * 1e3)
+    for actual, wanted in zip(ours(X * 1e3), expected, strict=True):
+        assert distance(actual, wanted) < 1e-6
+
+
+def test_a_window_with_a_rule_of_its_own_has_float32s_range():
+    def pooled(dtype, x):
+        x = x.astype(dtype)
+        zero = jnp.zeros((), dtype)
+        return jax.lax.reduce_window(x, zero, lambda a, b: a + b, (2, 2), (2, 2), "VALID")
+
+    actual = jax.jit(full_range(functools.partial(pooled, "float16")))(X * 1e3)
+    assert distance(actual, pooled("float32", X * 1e3)) < 1e-6
+
+
+def test_a_scatter_that_overflows_is_diagnosed_and_repaired():
+    def function(w, x):
+        sums = jax.ops.segment_sum((x * w).astype("float16"), GROUPS, 3)
+        return sums.astype("float32").mean()
+
+    w, x = jnp.full(8, 1e2), jnp.full((8, 8), 3e2)
+    report = diagnose(w, x, function)
+    assert "scatter-add" in report.culprits
+    assert jax.jit(repair(function, report))(w, x) == pytest.approx(8e4)
+
+
+def test_code_outside_jax_gets_the_dtype_that_it_was_written_for_and_that_is_told():
+    def function(x):
+        x = x.astype("float16")
+        return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    with pytest.warns(RuntimeWarning, match="`pure_callback`.*may overflow"):
+        assert distance(jax.jit(full_range(function))(X), -X) < 1e-3
+    assert distance(jax.jit(repair(function, ["<model>"]))(X), -X) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize(
+    ("operation", "constant"), [(jnp.multiply, 1e5), (jnp.multiply, 1e-9), (jnp.divide, 1e5)]
+)
+def test_a_factor_that_tracing_has_rounded_away_is_told(operation, constant):
+    def function(x):
+        return operation(x.astype("float16"), constant)
+
+    with pytest.warns(RuntimeWarning, match=r"test_full_range.py:\d+ is (inf|0.0) in float16"):
+        jax.eval_shape(full_range(function), X)
+
+
 def test_what_is_not_a_function_is_refused_and_errors_in_a_function_come_through():
     with pytest.raises(TypeError, match=r"pass the function and not its parameters.*a dict"):
         full_range(PARAMS)
@@ -274,6 +365,28 @@ def test_a_healed_trainer_and_one_that_resumes_it_multiply_in_float16():
         function = gradient(trainer._function.mixed_loss_fn)
         assert float16_share(function, PARAMS, X) == 1
         assert distance(function(PARAMS, X), gradient(loss)(PARAMS, X)) < 3e-3
+
+
+@pytest.mark.costly
+def test_a_frozen_float16_base_is_healed_and_never_widened():
+    base = (normal(8, 13) * 1e3).astype("float16")
+
+    def adapted(params, x):
+        x = x.astype("float16")
+        update = x @ params["a"].astype("float16") @ params["b"].astype("float16")
+        return jnp.mean(((x @ base + update).astype("float32") / 1e6) ** 2)
+
+    params = {"a": normal(8, 2, seed=1) / 1e3, "b": normal(2, 13, seed=2)}
+    trainer = Trainer(adapted, params, optax.sgd(1.0), heal=True)
+    size = trainer.bytes_per_device()
+    with messages.recorded():
+        trainer.step(X)
+    assert (trainer.status().applied_steps, trainer.status().healed_steps) == (1, 1)
+    assert trainer.bytes_per_device() == size
+    for function in (trainer._function.mixed_loss_fn, full_range(adapted)):
+        both_passes = jax.jit(jax.value_and_grad(function))
+        assert float16_share(both_passes, params, X) == 1
+        assert "<8x13xf32>" not in both_passes.lower(params, X[:4]).as_text()
 
 
 class Holder:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import halfstep
 
@@ -54,6 +55,16 @@ def test_full_range_of_a_module_with_float16_weights():
     actual = halfstep.full_range(module)(X * 1e9)
     np.testing.assert_allclose(actual, linear(jnp.float32)(X * 1e9), atol=2e6)
     assert module.kernel[...].dtype == jnp.float16
+
+
+def test_full_range_of_a_module_trains_it_and_moves_its_statistics():
+    def run(transform):
+        net = Net()
+        gradients = nnx.jit(nnx.grad(lambda model: (model(X * 1e9) ** 3).mean()))(transform(net))
+        return ravel_pytree(gradients)[0], net.norm.var[...]
+
+    for actual, expected in zip(run(halfstep.full_range), run(lambda net: net), strict=True):
+        assert np.linalg.norm(actual - expected) < 1e-2 * np.linalg.norm(expected)
 
 
 def test_a_plan_finds_its_layer_in_a_method_of_the_module():

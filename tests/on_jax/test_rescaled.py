@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.stablehlo import float16_share
+from support.stablehlo import float16_share, multiply_adds
 
 from halfstep import full_range
+from halfstep.jax import autocast
 
 ROUNDING = 3e-3
 
@@ -93,12 +94,32 @@ def test_each_member_of_a_map_has_its_own_scale(name, axes):
     assert_close(list(actual), list(jax.vmap(function, axes)(*args)))
 
 
-def test_attention():
-    def attend(query, key, value):
-        return jax.nn.dot_product_attention(query, key, value, is_causal=True)
+def attend(query, key, value, dtype="float32"):
+    operands = [each.astype(dtype) for each in (query, key, value)]
+    return jax.nn.dot_product_attention(*operands, is_causal=True)
 
-    query = normal(2, 6, 4, 8) * 1e7
-    assert_rescaled(attend, query, normal(2, 6, 2, 8, seed=1) / 1e7, normal(2, 6, 2, 8) * 1e8)
+
+QUERY = normal(2, 6, 4, 8) * 1e7
+KEY = normal(2, 6, 2, 8, seed=1) / 1e7
+VALUE = normal(2, 6, 2, 8) * 1e8
+
+
+def test_attention():
+    assert_rescaled(attend, QUERY, KEY, VALUE)
+
+
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.costly)])
+def test_attention_that_was_cast_by_hand(dtype):
+    """JAX then names an algorithm for the scores."""
+    args = normal(*QUERY.shape, seed=2), QUERY, KEY, VALUE
+    ours = both_passes(full_range(functools.partial(attend, dtype=dtype)))
+    assert float16_share(ours, *args) == 1
+    assert_close(jax.jit(ours)(*args), jax.jit(both_passes(attend))(*args))
+
+
+def test_autocast_to_float16_leaves_no_bfloat16_in_attention():
+    ours = autocast(functools.partial(attend, dtype="bfloat16"))
+    assert float16_share(ours, QUERY, KEY, VALUE) == 1
 
 
 MATMUL = jax.jit(both_passes(full_range(jnp.matmul)))
@@ -233,6 +254,27 @@ def test_without_jit(name):
     assert_close(ours(W, X, W), both_passes(LAYERS[name])(W, X, W))
 
 
+@pytest.mark.costly
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_pmap(is_inside):
+    def on_devices(function):
+        return jax.pmap(function, in_axes=(0, None))
+
+    function = full_range(on_devices(jnp.dot)) if is_inside else on_devices(full_range(jnp.dot))
+    args = W.reshape(4, 2, 8), X.reshape(4, 2, 8), W
+    assert float16_share(both_passes(function), *args) == 1
+    assert_close(both_passes(function)(*args), both_passes(on_devices(jnp.dot))(*args))
+
+
+@pytest.mark.parametrize("name", ["dots_saveable", "dots_with_no_batch_dims_saveable"])
+def test_a_checkpoint_policy_inside_it_still_saves_products(name):
+    policy = getattr(jax.checkpoint_policies, name)
+    layer = jax.checkpoint(lambda x, w: jnp.sin(x @ w), policy=policy)
+    plain_count = multiply_adds(both_passes(layer), W, X, W).total()
+    assert multiply_adds(both_passes(full_range(layer)), W, X, W) == {"f16": plain_count}
+    assert_rescaled(layer, X, W)
+
+
 def test_a_while_loop_in_forward_mode():
     def power(x, w):
         return jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] @ w), (0, x))[1]
@@ -312,6 +354,19 @@ def test_weights_that_are_stored_in_half_precision(dtype):
     ours = gradient(full_range(dense))
     assert float16_share(ours, X, w) == 1
     assert_close(ours(X, w), gradient(dense)(X, w.astype("float32")))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4", "float8_e4m3fn"])
+@pytest.mark.parametrize(("transform", "size"), [(full_range, 1e6), (autocast, 1)])
+def test_a_quantized_weight_that_is_multiplied_as_it_is_stored(dtype, transform, size):
+    def gradient(function):
+        return jax.jit(jax.value_and_grad(lambda x, w: jnp.sum(function(x, w) ** 2)))
+
+    x = normal(8, 8) * size
+    w = jnp.asarray(normal(8, 8, seed=1) * 2).astype(dtype)
+    ours = gradient(transform(jax.lax.dot))
+    assert float16_share(ours, x, w) == 1
+    assert_close(ours(x, w), gradient(jnp.dot)(x, w.astype("float32")))
 
 
 def test_a_float16_weight_goes_into_its_products_as_it_is():

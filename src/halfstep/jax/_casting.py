@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from halfstep.diagnosis.plan import ROOT, Treatment
-from halfstep.jax import _compat, _limits, _operations, _rescaled, _stretches
+from halfstep.jax import _compat, _fixed_bodies, _limits, _operations, _rescaled, _stretches
 from halfstep.jax._operations import HALVES, Atom, Equation, is_float, is_half
 from halfstep.jax._stretches import Stretch
 from halfstep.jax._walker import Place, Value, Walker, arrays_of, values_of
@@ -63,6 +63,11 @@ class Caster(Walker):
     def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
         return _stretches.with_activations(jaxpr)
 
+    def checkpoint_policy(self, policy: Callable[..., Any] | None) -> Callable[..., Any] | None:
+        if policy is None or Treatment.RESCALED not in self.treatments.values():
+            return policy
+        return _rescaled.seeing_plain_products(policy)
+
     def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """What a narrowed product gives is widened at once, so all its gradients add up wide."""
         results = super().equation(eqn, args, place)
@@ -103,15 +108,12 @@ class Caster(Walker):
             return self._product(eqn, args, treatment)
         if name == "bitcast_convert_type":  # The bits of another dtype would mean something else.
             return _run_as_written(eqn, args)
-        if _compat.jaxprs_in(eqn):  # The walker cannot enter this body, so its dtypes are fixed.
-            if treatment == Treatment.RESCALED:
-                _warn_of_body_not_rescaled(eqn)
-            elif not pinned:
-                self._warn_of_products_out_of_reach(eqn)
-            return _run_as_written(eqn, args)
+        if _compat.jaxprs_in(eqn) or name in _operations.FOREIGN:
+            return self._out_of_reach(eqn, args, treatment)
         if self.is_full_range:
             if _limits.casts_a_limit(eqn, args):
                 return args
+            _limits.warn_of_lost_factor(eqn, args)
             args = _limits.lifted(eqn, args)
         if treatment == Treatment.RESCALED and _can_stay_half(eqn, args):
             return args if name == "convert_element_type" else _moved(eqn, args, pinned=False)
@@ -124,7 +126,21 @@ class Caster(Walker):
             return _run_in(_FLOAT32, eqn, args)
         return _run_as_written(eqn, args)
 
+    def _out_of_reach(self, eqn: Equation, args: list[Value], treatment: Treatment) -> list[Value]:
+        """Run an operation whose inside the walker cannot enter."""
+        pinned = treatment != Treatment.AS_IT_IS
+        if _fixed_bodies.can_widen(eqn) and (pinned or _has_widened_operand(eqn, args)):
+            in_float32 = Caster(None, {ROOT: Treatment.FLOAT32})
+            return _run_in(_FLOAT32, eqn, args, **_fixed_bodies.widened(eqn, in_float32))
+        if treatment == Treatment.RESCALED:
+            _warn_of_body_not_rescaled(eqn)
+        elif not pinned:
+            self._warn_of_products_out_of_reach(eqn)
+        return _run_as_written(eqn, args)
+
     def _product(self, eqn: Equation, args: list[Value], treatment: Treatment) -> list[Value]:
+        dtype = self.product_dtype(eqn, treatment)
+        args = _dequantized(eqn, args, dtype)
         left, right = args[:2]
         if _is_to_be_rescaled(eqn, treatment):
             with eqn.ctx.manager:
@@ -136,16 +152,13 @@ class Caster(Walker):
         if treatment == Treatment.RESCALED and not _operations.asks_for_float32(eqn):
             _warn_of_product_not_rescaled(eqn)
 
-        dtype = self.product_dtype(eqn, treatment)
         accumulates_wide = is_half(eqn.invars[0]) and eqn.outvars[0].aval.dtype == _FLOAT32
-        pinned = treatment != Treatment.AS_IT_IS
         return _run_in(
             dtype,
             eqn,
             args,
             preferred_element_type=_FLOAT32 if accumulates_wide else dtype,
-            # The precision also tells an autocast around this one to leave a pinned product alone.
-            precision=_operations.HIGHEST_PRECISION if pinned else eqn.params["precision"],
+            precision=_precision(eqn, treatment, dtype),
         )
 
     def _warn_of_products_out_of_reach(self, eqn: Equation) -> None:
@@ -167,8 +180,26 @@ def written_dtype(product: Equation) -> Any:
     """The dtype in which a product multiplies if it is left alone."""
     if _operations.is_rescaled(product):
         return jnp.dtype("float16")
-    left, right = product.invars[:2]
-    return jnp.result_type(left.aval.dtype, right.aval.dtype)
+    return jnp.result_type(*(each.aval.dtype for each in product.invars[:2] if is_float(each)))
+
+
+def _precision(product: Equation, treatment: Treatment, dtype: Any) -> Any:
+    """The precision of a product that is not rescaled, and multiplies in `dtype`."""
+    if treatment != Treatment.AS_IT_IS:
+        # This also tells an autocast around this one to leave the product alone.
+        return _operations.HIGHEST_PRECISION
+    if dtype == written_dtype(product):
+        return product.params["precision"]
+    return _operations.precision_for_any_half(product)
+
+
+def _dequantized(product: Equation, args: list[Value], dtype: Any) -> list[Value]:
+    """The product's operands, with one that is quantized cast to `dtype`."""
+    operands = list(args)
+    for position, variable in enumerate(product.invars[:2]):
+        if _operations.is_quantized(variable):
+            operands[position] = args[position].like(args[position].cast(dtype))
+    return operands
 
 
 def _is_to_be_rescaled(product: Equation, treatment: Treatment) -> bool:
@@ -197,9 +228,13 @@ def _warn_of_body_not_rescaled(eqn: Equation) -> None:
         consequence = "the products there stay in float32, which is correct but slower"
     else:
         return
+    if eqn.primitive.name in _operations.FOREIGN:
+        advice = "Give it float32 operands, or write it in JAX's own operations."
+    else:
+        advice = "Apply halfstep.full_range to the function inside it."
     warnings.warn(
         f"halfstep cannot rescale the inside of JAX's `{eqn.primitive.name}`, so {consequence}. "
-        "Apply halfstep.full_range to the function inside it.",
+        f"{advice}",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -1,14 +1,18 @@
 """Finds float16's largest number in code that was cast by hand, and puts float32's in its place.
 
 Such code clamps to `jnp.finfo(dtype).max` and masks with `jnp.finfo(dtype).min`. Once its values
-have float32's range, that clamp would cut them off, and that mask would no longer hide them.
+have float32's range, that clamp would cut them off, and that mask would no longer hide them. A
+factor beyond float16's limits cannot be put right, because tracing has rounded it, so that is told.
 """
 
 import math
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
 
+from halfstep.diagnosis import lines
+from halfstep.jax import _compat
 from halfstep.jax._operations import Equation, is_float
 from halfstep.jax._walker import Value
 
@@ -18,6 +22,9 @@ _LOWEST_CLAMP = 64000  # Some models stay 1,000 below the limit.
 
 _CLAMPS = ("clamp", "max", "min")
 _MASKS = ("add", "broadcast_in_dim", "mul", "select_n")
+
+# A product with -inf is left out, since that is how some masks are made.
+_LOST_FACTORS = {"div": (0.0, math.inf, -math.inf), "mul": (0.0, math.inf)}
 
 
 def casts_a_limit(eqn: Equation, args: list[Value]) -> bool:
@@ -30,16 +37,37 @@ def casts_a_limit(eqn: Equation, args: list[Value]) -> bool:
 def lifted(eqn: Equation, args: list[Value]) -> list[Value]:
     """The operands, with float32's limits where a clamp or a mask has float16's."""
     operands = list(args)
-    for position, variable in enumerate(eqn.invars):
-        is_float16 = is_float(variable) and variable.aval.dtype == jnp.float16
-        if not (is_float16 and args[position].is_constant):
-            continue
-        number = float(args[position].array)
+    for position, number in _float16_constants(eqn, args).items():
         is_clamp = eqn.primitive.name in _CLAMPS and _is_near_the_limit(number)
         is_mask = eqn.primitive.name in _MASKS and number == -_FLOAT16_MAX
         if is_clamp or is_mask:
             operands[position] = Value(np.float32(math.copysign(_FLOAT32_MAX, number)))
     return operands
+
+
+def warn_of_lost_factor(eqn: Equation, args: list[Value]) -> None:
+    """Warn if it multiplies or divides by a constant that float16 may have made 0 or inf."""
+    for number in _float16_constants(eqn, args).values():
+        if number not in _LOST_FACTORS.get(eqn.primitive.name, ()):
+            continue
+        line = lines.first_of_users(_compat.frames(eqn))
+        warnings.warn(
+            f"The constant of the `{eqn.primitive.name}` at {line.place} is {number} in float16. "
+            "If it was written as another number, JAX has rounded it, and the result is wrong "
+            "even with full_range. Cast the other operand to float32 first.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _float16_constants(eqn: Equation, args: list[Value]) -> dict[int, float]:
+    """The numbers that were written in float16 code, by their position among the operands."""
+    constants = {}
+    for position, variable in enumerate(eqn.invars):
+        is_float16 = is_float(variable) and variable.aval.dtype == jnp.float16
+        if is_float16 and args[position].is_constant:
+            constants[position] = float(args[position].array)
+    return constants
 
 
 def _is_near_the_limit(number: float) -> bool:

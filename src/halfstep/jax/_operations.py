@@ -16,6 +16,9 @@ Atom: TypeAlias = Any  # An operand or a result of an equation: a variable or a 
 
 HALVES = (jnp.dtype("float16"), jnp.dtype("bfloat16"))
 
+QUANTIZED = tuple(map(jnp.dtype, (jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.float8_e4m3fn)))
+"""Dtypes in which weights are stored. Both halves hold all their values exactly."""
+
 JITS = {"jit", "pjit"}
 CALLS = JITS | {"closed_call", "core_call"}
 CHECKPOINTS = {"remat2", "checkpoint"}
@@ -23,6 +26,16 @@ CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 
 LEFT_AS_WRITTEN = {"cond", "custom_linear_solve", "pallas_call"}
 """Bodies that keep their dtypes on purpose: a choice of platform, a solver and a kernel."""
+
+FOREIGN = {
+    "buffer_callback",
+    "dot_product_attention_bwd_wrapper",
+    "dot_product_attention_fwd_wrapper",
+    "ffi_call",
+    "io_callback",
+    "pure_callback",
+}
+"""These hand their operands to code outside JAX, such as cuDNN's, which expects certain dtypes."""
 
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 
@@ -86,7 +99,20 @@ CHEAP = {
 }
 """What biases, activations and gates are made of. To run these twice costs next to nothing."""
 
-_PRECISIONS_THAT_ALLOW_HALF = (None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH)
+# `jax.nn.dot_product_attention` asks for one of these whenever it is given half precision.
+_HALF_ALGORITHMS = (
+    jax.lax.DotAlgorithmPreset.BF16_BF16_BF16,
+    jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
+    jax.lax.DotAlgorithmPreset.F16_F16_F16,
+    jax.lax.DotAlgorithmPreset.F16_F16_F32,
+)
+
+_PRECISIONS_THAT_ALLOW_HALF = (
+    None,
+    jax.lax.Precision.DEFAULT,
+    jax.lax.Precision.HIGH,
+    *_HALF_ALGORITHMS,
+)
 
 
 def name_of(eqn: Equation) -> str:
@@ -134,6 +160,11 @@ def is_half(variable: Atom) -> bool:
     return is_float(variable) and variable.aval.dtype in HALVES
 
 
+def is_quantized(variable: Atom) -> bool:
+    """Whether its dtype is one of `QUANTIZED`."""
+    return variable.aval.dtype in QUANTIZED
+
+
 def _terms_of_each_sum(dot_general: Equation) -> int:
     contracting_axes, _batch_axes = dot_general.params["dimension_numbers"]
     left_axes, _right_axes = contracting_axes
@@ -142,7 +173,7 @@ def _terms_of_each_sum(dot_general: Equation) -> int:
 
 
 def is_product(eqn: Equation) -> bool:
-    """Whether it is a matrix product or a convolution of floats.
+    """Whether it is a matrix product or a convolution of floats, of which one may be quantized.
 
     An outer product does not count, however it is spelled: it is cheap, and often that of
     positions and frequencies.
@@ -150,7 +181,10 @@ def is_product(eqn: Equation) -> bool:
     if is_rescaled(eqn):
         return True
     name = eqn.primitive.name
-    if name not in PRODUCTS or not all(map(is_float, eqn.invars[:2])):
+    if name not in PRODUCTS:
+        return False
+    not_quantized = [operand for operand in eqn.invars[:2] if not is_quantized(operand)]
+    if not not_quantized or not all(map(is_float, not_quantized)):
         return False
     return name != "dot_general" or _terms_of_each_sum(eqn) != 1
 
@@ -186,10 +220,16 @@ def is_cheap(eqn: Equation) -> bool:
 
 
 def asks_for_float32(eqn: Equation) -> bool:
-    """Whether a product was given `precision="highest"`, or an algorithm of its own."""
+    """Whether a product was given `precision="highest"`, or an algorithm with more digits."""
     precision = eqn.params.get("precision")
     precisions = precision if isinstance(precision, tuple) else (precision,)
     return any(each not in _PRECISIONS_THAT_ALLOW_HALF for each in precisions)
+
+
+def precision_for_any_half(product: Equation) -> Any:
+    """Its precision, unless that is an algorithm which would cast the operands to its own half."""
+    precision = product.params["precision"]
+    return None if precision in _HALF_ALGORITHMS else precision
 
 
 def multiply_adds(product: Equation) -> int:

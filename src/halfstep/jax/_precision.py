@@ -13,7 +13,7 @@ from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan
 from halfstep.jax import _operations, _weight_names
 from halfstep.jax._casting import Caster, is_full_range
-from halfstep.jax._tracing import Traced
+from halfstep.jax._tracing import Split, Traced
 from halfstep.jax._walker import Place, Value
 
 Function = Callable[..., PyTree]
@@ -97,9 +97,9 @@ def _trace_widened(fun: Function, args: PyTree, kwargs: PyTree) -> Traced:
     """Trace it on float32 arrays, so that it takes none of its precautions for float16."""
     try:
         return Traced(fun, args, kwargs, widened=True)
-    except (AssertionError, TypeError, ValueError):
-        # It needs the dtypes that it was given, as for the carry of a loop. An error that has
-        # another cause is raised again by the trace below.
+    except (AssertionError, NotImplementedError, TypeError, ValueError):
+        # It needs the dtypes that it was given, as for the carry of a loop or for cuDNN. An error
+        # that has another cause is raised again by the trace below.
         pass
     return Traced(fun, args, kwargs)
 
@@ -126,7 +126,24 @@ def full_range(fun: Function) -> Function:
             "function. In JAX, pass the function and not its parameters: "
             f"loss_fn = halfstep.full_range(loss_fn). Received: a {type(fun).__name__}"
         )
+    if _is_unbound_linen_module(fun):
+        raise TypeError(
+            "A Flax Linen module is not a function of its weights. Pass its `apply`, or the loss "
+            f"function: apply = halfstep.full_range(model.apply). Received: a {type(fun).__name__}"
+        )
+    if Split(fun).arrays:
+        # A closure would hide the module's weights from `grad`, and make them constants of `jit`.
+        return jax.tree_util.Partial(_call_with_full_range, fun)
     return apply(fun, ALL_RESCALED)
+
+
+def _call_with_full_range(module: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    return apply(module, ALL_RESCALED)(*args, **kwargs)
+
+
+def _is_unbound_linen_module(fun: Function) -> bool:
+    is_linen = any(cls.__module__ == "flax.linen.module" for cls in type(fun).__mro__)
+    return is_linen and getattr(fun, "scope", None) is None
 
 
 def carried_plan(fun: Function) -> None:

@@ -45,6 +45,7 @@ class Product:
     def of(cls, eqn: Equation) -> "Product":
         """That of an equation for which `can_rescale` holds."""
         params = eqn.params | {"preferred_element_type": _FLOAT32}
+        params["precision"] = _operations.precision_for_any_half(eqn)
         shift = params.pop("shift", 0)
         return cls(_operations.name_of(eqn), tuple(sorted(params.items())), shift)
 
@@ -71,6 +72,19 @@ class Product:
 def can_rescale(eqn: Equation) -> bool:
     """Whether it is a kind of product that has a rescaled form, or is that form."""
     return _operations.name_of(eqn) in _PLAIN
+
+
+def seeing_plain_products(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint policy that treats a rescaled product as `policy` treats JAX's own."""
+
+    def new_policy(primitive: core.Primitive, *types: Any, **params: Any) -> Any:
+        if primitive not in _PRIMITIVES.values():
+            return policy(primitive, *types, **params)
+        del params["shift"]
+        plain = _PLAIN[primitive.name.removeprefix(_operations.RESCALED_PREFIX)]
+        return policy(plain, *types[:2], **params)
+
+    return new_policy
 
 
 class _Rescaler(Walker):

@@ -80,6 +80,13 @@ class Split:
         """Equal for trees that differ only in their arrays."""
         return repr((self._structure, self._remainder.leaves))
 
+    def release(self) -> list[jax.Array]:
+        """Give up the arrays, which must not outlive their trace. `join` still works."""
+        arrays = self.arrays
+        self.arrays = []
+        self.variables = []
+        return arrays
+
     def join(self, arrays: Sequence[jax.Array]) -> PyTree:
         """A tree like the original, with these arrays in place of its own."""
         distinct_nodes = self._remainder.filled(arrays)
@@ -126,7 +133,7 @@ class Traced:
             if _content(variable) is not before[index]:
                 changed[index] = _content(variable)
         self._returned = Split((result, changed))
-        return self._returned.arrays
+        return self._returned.release()
 
     def finish(self, arrays: Sequence[jax.Array]) -> PyTree:
         """Make the function's result from the jaxpr's, and update the variables that it changed."""

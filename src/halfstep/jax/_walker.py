@@ -181,22 +181,24 @@ class Walker:
 
     def _evaluate_twice(self, stretch: Stretch, values: dict[Atom, Value], place: Place) -> None:
         """Evaluate the stretch in a checkpoint, to which its products' results are given narrow."""
-        inner: dict[Atom, Value] = {}
+        weights: dict[Atom, str | None] = {}
 
         def run(products: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
+            inner: dict[Atom, Value] = {}
             for atom, array in zip(stretch.products, products, strict=True):
                 inner[atom] = Value(array.astype(values[atom].array.dtype))
             for atom, array in zip(stretch.operands, operands, strict=True):
                 inner[atom] = values[atom].like(array)
             for eqn in stretch.eqns:
                 self._evaluate(eqn, inner, place)
+            weights.update({atom: inner[atom].weight for atom in stretch.results})
             return [inner[atom].array for atom in stretch.results]
 
         products = [values[atom].narrowest for atom in stretch.products]
         operands = [values[atom].array for atom in stretch.operands]
         results = jax.checkpoint(run)(products, operands)
         for atom, array in zip(stretch.results, results, strict=True):
-            values[atom] = inner[atom].like(array)
+            values[atom] = Value(array, weights[atom])
 
     def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Hand the equation to the method for its kind."""
@@ -244,9 +246,13 @@ class Walker:
         checkpointed = jax.checkpoint(
             self._as_function(eqn.params["jaxpr"], args, place),
             prevent_cse=eqn.params["prevent_cse"] is not False,
-            policy=eqn.params["policy"],
+            policy=self.checkpoint_policy(eqn.params["policy"]),
         )
         return values_of(checkpointed(*arrays_of(args)))
+
+    def checkpoint_policy(self, policy: Callable[..., Any] | None) -> Callable[..., Any] | None:
+        """The policy for a checkpoint that was written with that one."""
+        return policy
 
     def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """Walk the body of a `jax.shard_map`, inside a new one."""
