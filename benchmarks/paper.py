@@ -132,7 +132,7 @@ def build(case: Case, **sizes: int) -> nn.Module:
         for name, weight in module.named_parameters(recurse=False):
             if weight.requires_grad:
                 setattr(module, name, nn.Parameter(weight.float()))
-    return case.prepare(model)
+    return model
 
 
 def step(case: Case, model: nn.Module, ids: Tensor) -> None:
@@ -144,10 +144,23 @@ def step(case: Case, model: nn.Module, ids: Tensor) -> None:
     model.zero_grad()
 
 
+def _give_fake_tensors(model: nn.Module) -> None:
+    """PEFT cannot make its layers of fake tensors, so they are made of meta ones first."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            values = torch.empty(weight.shape, dtype=weight.dtype)
+            setattr(module, name, nn.Parameter(values, weight.requires_grad))
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
 def on_paper(case: Case) -> PaperT4:
     """The cost of a step that is not the first."""
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with torch.device("meta"):
         model = build(case)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        _give_fake_tensors(model)
+        model = case.prepare(model)
         ids = torch.zeros(1, TOKENS, dtype=torch.long)
         step(case, model, ids)
         with PaperT4() as card:

@@ -19,9 +19,9 @@ def told(run, batches):
     return losses, messages.of_steps(caught)
 
 
-def rescaled(message):
+def repair_in(message, treatment):
     """The step, the branches and the share still in float16 that a repair's message names."""
-    pattern = r"Step (\d+): halfstep repaired.*Rescaled from now on(.*) (\d+)% of the multiply-adds"
+    pattern = rf"Step (\d+): halfstep repaired.*{treatment} from now on(.*) (\d+)% of the multiply-adds"
     step, layers, share = re.match(pattern, message).groups()
     return int(step), [name for name in problem.BRANCHES if name in layers], int(share)
 
@@ -36,7 +36,7 @@ def assert_one_repair_mends_the_dense_layer(start, **sam):
     )
     status = run.status()
     assert (status.applied_steps, status.skipped_steps, status.healed_steps) == (4, 0, 1)
-    assert rescaled(message) == (2, [], 100)
+    assert repair_in(message, "Rescaled") == (2, [], 100)
 
 
 @whole_step
@@ -51,14 +51,13 @@ def test_a_batch_that_overflows_is_applied_with_sam(start):
 
 @whole_step
 def test_layers_that_fail_at_different_steps_are_repaired_one_by_one(start):
-    batches = [batch(0), large_in("first", 1), batch(2), large_in("second", 3)]
-    batches += [large_in("first", 4), large_in("second", 5)]
+    """The first branch sums one term. Such a product is not worth rescaling, so it is float32."""
+    batches = [batch(0), large_in("third", 1), batch(2), large_in("first", 3)]
+    batches += [large_in("third", 4), large_in("first", 5)]
     run = start(Adaptive(64), branches=True, heal=True)
-    _, repairs = told(run, batches)
-    assert [rescaled(message) for message in repairs] == [
-        (2, ["first"], 100),
-        (4, ["second"], 100),
-    ]
+    _, [earlier, later] = told(run, batches)
+    assert repair_in(earlier, "Rescaled") == (2, ["third"], 100)
+    assert repair_in(later, "Kept in float32") == (4, ["first"], 75)
     assert_moved_like(run.weights(), problem.train(batches))
     status = run.status()
     assert (status.applied_steps, status.skipped_steps, status.healed_steps) == (6, 0, 2)
@@ -176,7 +175,7 @@ def test_a_batch_that_is_skipped_in_the_end_leaves_no_repair(start):
     told(run, [bad_batch(1e15)])
     assert (run.status().skipped_steps, run.status().healed_steps) == (1, 0)
     _, [message] = told(run, [large()])
-    assert rescaled(message) == (2, [], 100)
+    assert repair_in(message, "Rescaled") == (2, [], 100)
     assert_moved_like(run.weights(), problem.train([large()]))
 
 

@@ -177,19 +177,15 @@ def test_a_one_sided_overflow_is_no_mask():
 
 
 def test_when_no_plan_works_it_says_so():
-    model = nn.Sequential(
-        linear(),
-        Apply(lambda x: x.to(torch.get_autocast_dtype(DEVICE) if in_half else x.dtype) * 1e6),
-    )
-    in_half = False
-
     def loss(model, batch):
-        nonlocal in_half
-        in_half = torch.is_autocast_enabled(DEVICE)
-        return loss_fn(model, batch)
+        result = model(batch[0])
+        if torch.is_autocast_enabled(DEVICE):
+            result = result.half()
+        return (result * 1e6).float().square().mean()
 
+    model = nn.Sequential(linear())
     report = diagnose(model, data(), loss)
-    assert (report.culprits, report.float32_layers) == (["1"], [])
+    assert (report.culprits, report.float32_layers) == (["<loss>"], [])
     with pytest.raises(ValueError, match="No plan of float32 layers"):
         repair(model, report)
 

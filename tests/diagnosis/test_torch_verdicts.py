@@ -117,14 +117,24 @@ def test_an_error_in_float16_comes_with_the_line_and_what_to_write():
     assert "s.masked_fill(future, -1e4)" in finding.detail
 
 
-def test_a_cast_that_no_plan_can_undo_is_pointed_out():
+def test_a_plan_undoes_a_cast_in_a_layer():
     class Narrow(nn.Module):
         def forward(self, x):
             return x.half().float()
 
-    report = diagnose(nn.Sequential(Narrow(), nn.LayerNorm(16), nn.Linear(16, 1)), X * 1e5, loss_fn)
-    assert (report.culprits, report.float32_layers) == (["0"], [])
-    assert "Take it out of `return x.half().float()`" in report.findings[0].detail
+    model = nn.Sequential(Narrow(), nn.LayerNorm(16), nn.Linear(16, 1))
+    report = diagnose(model, X * 1e5, loss_fn)
+    assert (report.culprits, report.float32_layers) == (["0"], ["0"])
+    assert torch.equal(repair(model, report)[0](X * 1e5), X * 1e5)
+
+
+def test_a_cast_that_no_plan_can_undo_is_pointed_out():
+    def narrowing(model, x):
+        return model(x).half().float().square().mean()
+
+    report = diagnose(nn.Linear(16, 1), X * 1e6, narrowing)
+    assert report.float32_layers == []
+    assert "Take it out of `return model(x).half().float()" in str(report.findings)
 
 
 def test_a_loss_that_is_cut_off_is_told_by_the_diagnosis_and_on_the_first_step():
@@ -152,7 +162,7 @@ def test_a_layer_near_the_limit_is_at_risk_and_not_broken():
     assert not diagnose(model, X, loss_fn).at_risk
     report = diagnose(model, X / 8, loss_fn)
     assert (report.ok, report.at_risk, report.verdict[:7]) == (False, True, "At risk")
-    assert report.float16_share == pytest.approx((16 * 16 + 16) / (2 * 16 * 16 + 16))
+    assert report.float16_share == 1
 
 
 def test_it_says_how_many_batches_it_tried_and_can_try_them_all():

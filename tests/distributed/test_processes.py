@@ -33,6 +33,11 @@ class TestPyTorch:
         assert (plain["scalars"], sam["scalars"]) == (1, 2)
         assert plain["syncs"] == (engine == "ddp")
 
+    def test_full_range_before_or_after_wrapping(self, torch_ranks, engine):
+        for error, float16_share in torch_ranks[0][f"rescaled {engine}"]:
+            assert error < 0.01
+            assert float16_share == 1
+
     def test_a_mean_over_tokens_is_taken_over_all_ranks(self, torch_ranks, engine):
         assert max(rank[f"tokens {engine}"] for rank in torch_ranks) < 1e-3
 

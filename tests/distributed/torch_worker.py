@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from support import agreement, problem
+from support import agreement, problem, torch_range
+from support.torch_products import Products
 from support.torch_runs import loss_fn, make_model, mean_over_tokens
 from support.versions import at_least
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
+from halfstep import full_range
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
 dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
@@ -151,6 +153,23 @@ def uneven():
     return [status.scale, status.applied_steps, status.skipped_steps, whole(model)[1].item()]
 
 
+def rescaled(engine, treated_first):
+    """The distance of the gradient from that of float32 on one rank, and the share in float16."""
+    model = full_range(torch_range.overflowing()) if treated_first else torch_range.overflowing()
+    for block in model[1:3] if engine == "fsdp2" else ():
+        fully_shard(block, mesh=mesh)
+    model = ENGINES[engine](model)
+    if not treated_first:
+        full_range(model)
+    with Products() as products:
+        torch_range.loss_fn(model, torch_range.inputs().chunk(2)[rank]).backward()
+    gradients = [weight.grad for weight in model.parameters()]
+    parts = [each.full_tensor() if isinstance(each, DTensor) else each for each in gradients]
+    actual = torch.cat([part.flatten() for part in parts])
+    expected = torch_range.gradient(torch_range.overflowing())
+    return [torch_range.distance(actual, expected), products.float16_share]
+
+
 alone = dist.new_subgroups(1)[0]
 results = {"no gradients": without_gradients_on_rank_0()}
 for engine in ENGINES:
@@ -160,6 +179,7 @@ for engine in ENGINES:
         results[f"scaler {engine} {name}"] = with_scaler(engine, agreement.SCENARIOS[name])
     at_floor = halfstep.Fixed(256, stall_after=3)
     results[f"scaler {engine} stall"] = with_scaler(engine, agreement.SCENARIOS["stall"], at_floor)
+    results[f"rescaled {engine}"] = [rescaled(engine, first) for first in (True, False)]
     results[f"tokens {engine}"] = over_tokens(engine)
     results[f"deep {engine}"] = deep(engine, accumulation_steps=4)
     results[f"deep sam {engine}"] = deep(engine, sam=halfstep.SAM(1.0, adaptive=True))

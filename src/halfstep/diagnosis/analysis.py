@@ -60,6 +60,7 @@ class Analysis:
             rewind()
         if repaired is None:
             self._findings.point_out_casts()
+        self._check_digits()
         self._note_caveats(repaired)
         window = None if repaired is None else search.window(repaired.plan)
         return self._report(repaired, window)
@@ -184,6 +185,14 @@ class Analysis:
         self._findings.extend(check.findings)
         self._notes.extend(check.notes())
         return {finding.layer for finding in check.findings if finding.layer}
+
+    def _check_digits(self) -> None:
+        """Say so if a model that has float32's range is still far from float32."""
+        result = self._unrepaired
+        if self._probe.has_full_range and result.works and result.error > CLOSE:
+            what = "gradients" if self._probe.has_loss else "outputs"
+            detail = f"All of it is rescaled, and its {what} are {result.error:.1%} from float32's."
+            self._findings.add("needs_digits", None, detail)
 
     def _note_caveats(self, repaired: PlanResult | None) -> None:
         """Say what the verdict does not rest on."""

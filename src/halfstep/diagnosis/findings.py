@@ -16,11 +16,12 @@ TITLES = {
     "wrong_gradients": "Wrong gradients",
     "gradient_overflow": "Gradient overflow",
     "gradient_underflow": "Gradient underflow",
+    "needs_digits": "Its products need more digits than float16 has",
     "epsilon": "Epsilon is zero",
     "near_limit": "Close to the limit",
 }
 
-# Keeping layers in float32 cures none of these.
+# What to do if no plan was found.
 FIXES = {
     "bad_input": "Clean the data: replace or drop the NaN and inf values.",
     "bad_weights": "Go back to a checkpoint whose weights are finite.",
@@ -32,6 +33,12 @@ FIXES = {
     "no_gradient": (
         "The model cannot learn, in any dtype. Look in the loss for a detach, a stop_gradient, "
         "an argmax, or a trip through NumPy or Python numbers."
+    ),
+    "needs_digits": (
+        "Range is not the cause: the model magnifies any rounding, and would do so in TF32 or "
+        "bfloat16 too. No small set of float32 layers was found that removes the error. Diagnose "
+        "with the batch size that you train with. If the error stays, compare a short run with "
+        "float32."
     ),
     "no_reference": (
         "Nothing was found, but that proves little. Take the half-precision arithmetic out of that "

@@ -228,7 +228,8 @@ class Search:
         """Where precision drains away, keep a cure only if it is seen to help."""
         tried: set[frozenset[str]] = set()
         for _ in range(_MOST_REFINEMENTS):
-            tolerated = CLOSE if self._findings else DOUBTFUL
+            is_under_repair = bool(self._findings) or self._runs.probe.has_full_range
+            tolerated = CLOSE if is_under_repair else DOUBTFUL
             if not result.error > tolerated:
                 break
             comparison = result.worst

@@ -239,6 +239,9 @@ class Probe(abc.ABC):
     has_structure = True
     """Whether its layers are known whatever the batch, so that a plan can be placed by them."""
 
+    has_full_range = False
+    """Whether all of it is rescaled already, so that only rounding can still do harm."""
+
     loss_code: object = None
     """The user's loss function."""
 

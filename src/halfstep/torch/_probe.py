@@ -16,7 +16,7 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
 from halfstep.integrations import bitsandbytes, offloading
-from halfstep.torch import _compat, _layers, _operations, _precision, _treated, _widening
+from halfstep.torch import _compat, _layers, _operations, _precision, _repair, _treated, _widening
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._engine import graph_of, loss_and_logs
@@ -59,6 +59,7 @@ class ModelProbe(Probe):
                 f"{len(lazy)} lazy module(s), from {lazy[0]} on, have no weights yet and were not "
                 "called, so they were left out.",
             )
+        self.has_full_range = _repair.is_treated(modules[ROOT])
         self._modules = {
             path: module for path, module in modules.items() if not _is_within(path, lazy)
         }
