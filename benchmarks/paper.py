@@ -61,6 +61,8 @@ class PaperT4(TorchDispatchMode):
             return result
         inputs = _tensors_in([args, {key: kwargs[key] for key in kwargs if key != "out"}])
         self._follow(outputs, inputs)
+        if name.startswith("new_") or name.endswith("_like"):  # These read only the shape.
+            inputs = []
         if name not in _WITHOUT_KERNEL:
             count, operand = multiply_adds(name, args, result)
             arithmetic = 2 * count / FLOPS[operand.dtype] if count else 0.0

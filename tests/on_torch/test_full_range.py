@@ -150,6 +150,53 @@ def test_compilation(build, settings):
     assert distance(gradient(compiled, under_autocast), gradient(in_float32(build()))) < 0.01
 
 
+def compile_in_place(model, index, **settings):
+    model[index].compile(**settings)
+
+
+def compile_forward(model, index, **settings):
+    model[index].forward = torch.compile(model[index].forward, **settings)
+
+
+def compile_and_replace(model, index, **settings):
+    model[index] = torch.compile(model[index], **settings)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("treated_first", [True, False])
+@pytest.mark.parametrize("compile_part", [compile_in_place, compile_forward, compile_and_replace])
+def test_parts_that_are_compiled_on_their_own(compile_part, treated_first):
+    torch.compiler.reset()
+    model = full_range(overflowing()) if treated_first else overflowing()
+    for index in (1, 4):
+        compile_part(model, index, backend="aot_eager", fullgraph=True)
+    if not treated_first:
+        full_range(model)
+    assert distance(gradient(model), gradient(overflowing())) < 0.01
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_function_that_a_layer_calls(backend):
+    def attend(x):
+        return (x @ x.mT / 1e12).softmax(-1) @ x
+
+    def build(function):
+        model = overflowing()
+        return model.insert(2, Apply(function))
+
+    torch.compiler.reset()
+    model = full_range(build(torch.compile(attend, backend=backend)))
+    assert distance(gradient(model), gradient(build(attend))) < 0.01
+
+
+def test_a_product_that_is_written_into_a_half_precision_tensor():
+    table = torch.zeros(6, 6, dtype=torch.float16)
+    x = inputs()[0]
+    with pytest.warns(RuntimeWarning, match="cannot rescale `mm` with these arguments"):
+        full_range(Apply(lambda x: torch.mm(x, x.T, out=table)))(x)
+    assert torch.equal(table, (x @ x.T).half())
+
+
 def test_a_compiled_graph_multiplies_in_float16():
     from torch._dynamo.backends.common import aot_autograd
 

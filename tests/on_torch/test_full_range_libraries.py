@@ -19,7 +19,7 @@ from support.torch_range import (
     stored_bytes,
 )
 from support.zoo import on_torch as zoo
-from support.zoo.truth import REPAIRED
+from support.zoo.truth import REPAIRED, UNSEEN
 
 import halfstep
 from halfstep import diagnose, full_range, repair
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("on_torch_device")
 
 
 def batch():
-    torch.manual_seed(0)
+    torch.manual_seed(UNSEEN[0])
     return zoo.text()
 
 
@@ -71,6 +71,18 @@ def test_lora_with_gradient_checkpointing(attention, reentrant):
         actual = language_gradient(model)
     assert distance(actual, language_gradient(gemma().float())) < REPAIRED
     assert products.float16_share > 0.99
+
+
+@pytest.mark.slow
+def test_a_compiled_model_with_adapters():
+    def build():
+        torch.manual_seed(0)
+        settings = zoo.CAUSAL | {"num_hidden_layers": 1, "head_dim": 16}
+        return zoo.with_lora(zoo.tiny("Gemma3ForCausalLM", **settings)(), torch.float16)
+
+    torch.compiler.reset()
+    compiled = torch.compile(full_range(build()), backend="aot_eager", dynamic=True, fullgraph=True)
+    assert distance(language_gradient(compiled), language_gradient(build().float())) < REPAIRED
 
 
 def test_adapters_that_are_added_afterwards_and_then_merged():

@@ -8,11 +8,12 @@ import functools
 import gc
 import importlib
 import inspect
+import sys
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -64,6 +65,7 @@ REPLICATE = "_replicate_for_data_parallel"
 SCRIPT = "__prepare_scriptable__"
 
 _END_OF_JOIN = "_sync_final_model"
+_FRAMES_FOR_TRACING = 4000
 
 
 def autocast_device(model: nn.Module) -> str:
@@ -147,6 +149,43 @@ def compile_backward_without_autocast() -> bool:
             stacklevel=1,
         )
     return True
+
+
+@torch.compiler.assume_constant_result
+def allow_deep_tracing() -> bool:
+    """The compiler takes a dozen frames for each call that it follows, and a repair adds calls.
+
+    Inductor raises the limit in the same way, but only once tracing is over.
+    """
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES_FOR_TRACING))
+    return True
+
+
+def run_traced_graph_within(block: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Have the graph that is being traced run in that block, if a mode was in force at its start.
+
+    The compiler writes what a mode does into the graph, and then runs the graph under that mode.
+    """
+    tracer = importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator
+    output = tracer.current_tx().output
+    if output.torch_function_mode_stack and not isinstance(output.compiler_fn, _BackendWithin):
+        output.compiler_fn = _BackendWithin(output.compiler_fn, block)
+
+
+class _BackendWithin(NamedTuple):
+    """A backend of the compiler, whose graphs run in a block."""
+
+    backend: Callable[..., Any]
+    block: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def __call__(self, *args: object, **kwargs: object) -> Callable[..., object]:
+        graph = self.backend(*args, **kwargs)
+
+        def run(*inputs: object) -> object:
+            with self.block():
+                return graph(*inputs)
+
+        return run
 
 
 def takes_scale(optimizer: Optimizer) -> bool:

@@ -19,7 +19,7 @@ from halfstep.diagnosis.plan import Treatment
 from halfstep.integrations import bitsandbytes, offloading
 from halfstep.torch import _compat, _treated, _widening
 from halfstep.torch._batches import arrays_in, map_arrays
-from halfstep.torch._widening import HALVES
+from halfstep.torch._widening import HALVES, Untreated
 
 _PINNED = "_halfstep_float32"
 _RESCALED = "_halfstep_rescaled"
@@ -120,6 +120,7 @@ class TreatedForward(_Forward):
         if self.needs_half_precision:
             return _treated.run_in_float16(self._original, *args, **kwargs)
         if torch.compiler.is_compiling():
+            _compat.allow_deep_tracing()
             return self._treated(args, kwargs)
         try:
             return self._treated(args, kwargs)
@@ -129,7 +130,7 @@ class TreatedForward(_Forward):
             return self._in_half_precision(error, args, kwargs)
 
     def _treated(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        with _treated.Untreated():
+        with Untreated():
             args, kwargs = _widened_inputs((args, kwargs))
             _widen_statistics(self.module)
         code = self._dequantizing if self.is_quantized else self._original
@@ -143,7 +144,7 @@ class TreatedForward(_Forward):
             make_weight = bitsandbytes.weight_maker(layer)
         if make_weight is None:
             return nn.functional.linear(x, layer.weight, layer.bias)
-        with _treated.Untreated():
+        with Untreated():
             return _widening.linear_by_constant(x, make_weight, layer.bias, self._is_rescaled())
 
     def _in_half_precision(

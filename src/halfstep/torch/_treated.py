@@ -14,7 +14,7 @@ from halfstep._errors import is_out_of_memory
 from halfstep.torch import _compat, _widening
 from halfstep.torch._batches import map_arrays
 from halfstep.torch._rescaled import scales
-from halfstep.torch._widening import Widening
+from halfstep.torch._widening import Untreated, Widening
 
 _ABOUT_A_DTYPE = re.compile(r"half|fp16|b?float(16|32)|bf16|dtype|scalar.?type", re.IGNORECASE)
 _ALREADY_HANDLED = "_halfstep_handled"
@@ -34,19 +34,6 @@ def _marked_as_written(is_so: bool) -> Iterator[None]:
         yield
     finally:
         _is_as_written.reset(token)
-
-
-class Untreated:
-    """A block outside the treatment of the layer that is running, if there is one."""
-
-    def __enter__(self) -> None:
-        self._mode = _compat.innermost_function_mode()
-        if isinstance(self._mode, Widening):
-            _compat.leave_function_mode()
-
-    def __exit__(self, *_: object) -> None:
-        if isinstance(self._mode, Widening):
-            _compat.resume_function_mode(self._mode)
 
 
 def untreated(hook: Callable[..., None]) -> Callable[..., None]:

@@ -22,13 +22,21 @@ HALVES = (torch.float16, torch.bfloat16)
 
 # These compute nothing, so a weight that passes through them need not be copied.
 _VIEWS = frozenset(
-    ["__getitem__", "__iter__", "chunk", "contiguous", "detach", "expand", "expand_as", "flatten", "gather", "index_select", "moveaxis", "movedim", "narrow", "permute", "reshape", "reshape_as", "select", "split", "squeeze", "swapaxes", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as"]
+    {"__getitem__", "__iter__", "chunk", "contiguous", "detach", "expand", "expand_as", "flatten"}
+    | {"gather", "index_select", "moveaxis", "movedim", "narrow", "permute", "reshape"}
+    | {"reshape_as", "select", "split", "squeeze", "swapaxes", "t", "transpose", "unbind"}
+    | {"unflatten", "unsqueeze", "view", "view_as"}
 )
 _QUERIES = frozenset(
-    ["__get__", "__set__", "__hash__", "__len__", "__repr__", "backward", "dim", "element_size", "get_device", "grad", "is_complex", "is_contiguous", "is_floating_point", "ndimension", "nelement", "numel", "register_hook", "requires_grad_", "retain_grad", "size", "storage_offset", "stride", "untyped_storage"]
+    {"__get__", "__set__", "__hash__", "__len__", "__repr__", "backward", "dim", "element_size"}
+    | {"get_device", "grad", "is_complex", "is_contiguous", "is_floating_point", "ndimension"}
+    | {"nelement", "numel", "register_hook", "requires_grad_", "retain_grad", "size"}
+    | {"storage_offset", "stride", "untyped_storage"}
 )
 _AS_THEY_ARE = _VIEWS | _QUERIES | {"copy_", "detach_", "record_stream"}
-_ASSIGNMENTS = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"])
+_ASSIGNMENTS = frozenset(
+    {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+)
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 _is_quiet = contextvars.ContextVar("is_quiet", default=False)
@@ -77,6 +85,10 @@ class Widening(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         name = _name_of(func)
+        if torch.compiler.is_dynamo_compiling():
+            _treat_graph_only_once()
+            if name == "unflatten":  # The compiler cannot trace the method of that name.
+                func = torch.unflatten
         if name in _AS_THEY_ARE:
             result = func(*args, **kwargs)
             return widened(result) if isinstance(result, torch.dtype) else result
@@ -97,7 +109,29 @@ class Widening(TorchFunctionMode):
                 return functions.STAND_INS[name](*args, **given)
             if name == "linear" and _has_frozen_half_weight(args):
                 return _linear_without_copy(*args, **kwargs)
-            return func(*widened(args), **widened(kwargs))
+            return _in_float32(name, func, args, kwargs)
+
+
+class Untreated:
+    """A block outside the treatment of the layer that is running, if there is one."""
+
+    def __enter__(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _treat_graph_only_once()
+        self._mode = _compat.innermost_function_mode()
+        if isinstance(self._mode, Widening):
+            _compat.leave_function_mode()
+
+    def __exit__(self, *_: object) -> None:
+        if isinstance(self._mode, Widening):
+            _compat.resume_function_mode(self._mode)
+
+
+@torch.compiler.assume_constant_result  # So it runs as plain Python, while a graph is traced.
+def _treat_graph_only_once() -> bool:
+    """For code that is compiled inside a treated layer, whose graph holds the treatment."""
+    _compat.run_traced_graph_within(Untreated)
+    return True
 
 
 @torch.compiler.assume_constant_result  # The compiler cannot read the name of every function.
@@ -110,7 +144,7 @@ def _is_half(x: object) -> bool:
 
 
 def _in_float32(name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
-    """Any operation but a product."""
+    """Any operation but a rescaled product."""
     first = args[0] if args else None
     if name in ("half", "bfloat16"):
         return args[0].float()

@@ -23,14 +23,14 @@ _WITHIN_A_HEAD = (-2, -1)
 _VALUE_BITS = 5
 
 # A key's gradient sums over all queries, so queries are kept smaller than keys, by this squared.
-_QUERY_DISCOUNT = 8.0
+_QUERY_DISCOUNT = 8
 
-# If the largest query times the largest key is below this, the softmax is uniform to float16's
-# precision. They are then scaled up to it, which keeps their digits for the gradients.
-_NEGLIGIBLE_SCORE = 2.0**-18
+# If the largest query times the largest key is below 2 to this power, the softmax is uniform to
+# float16's precision. They are then scaled up to it, which keeps their digits for the gradients.
+_NEGLIGIBLE_EXPONENT = -18
 
-# A mask entry below this absorbs any score in float32.
-_ABSORBING = -1e30
+# A mask entry below minus 2 to this power absorbs any score in float32.
+_ABSORBING_EXPONENT = 100
 
 
 class _Settings(NamedTuple):
@@ -120,7 +120,7 @@ def _fused(
     if mask is not None and mask.dtype != torch.bool:
         tops = mask.float().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
         narrow_mask = (mask - tops).half()  # The softmax does not notice, and float16 gains range.
-        divisors = row_scales.masked_fill(tops < _ABSORBING, math.inf)
+        divisors = row_scales.masked_fill(tops < -(2.0**_ABSORBING_EXPONENT), math.inf)
 
     *narrowed, token = _Enter.apply(query, key, value, divisors, head_scales, settings)
     result = functional.scaled_dot_product_attention(
@@ -140,11 +140,12 @@ def _head_scales(query_sizes: Tensor, key: Tensor, value: Tensor) -> _Scales:
     """Unless scores are negligible, the scales of the queries and of the keys multiply to one."""
     query_size = query_sizes.amax(-2, keepdim=True)
     key_size = scales.peaks(key, _WITHIN_A_HEAD)
-    mean_size = (query_size.sqrt() * key_size.sqrt()).clamp_min(math.sqrt(_NEGLIGIBLE_SCORE))
+    negligible_score = 2.0**_NEGLIGIBLE_EXPONENT
+    mean_size = (query_size.sqrt() * key_size.sqrt()).clamp_min(math.sqrt(negligible_score))
     key_target = (mean_size * _QUERY_DISCOUNT).clamp_max(2.0 ** (RESULT_BITS - 1))
     key_scales = scales.scales_for(key_size / key_target, 1)
     when_negligible = scales.scales_for(query_size * _QUERY_DISCOUNT / mean_size, 1)
-    is_negligible = query_size * key_size < _NEGLIGIBLE_SCORE
+    is_negligible = query_size * key_size < negligible_score
     query_scales = torch.where(is_negligible, when_negligible, key_scales.reciprocal())
     # A kernel may take a row of NaN scores for a masked one, and give zeros for it.
     nan_unless_finite = mean_size * 0

@@ -3,6 +3,9 @@
 No entry of `left @ right` exceeds the largest entry of its row times the 1-norm of its column.
 Unlike a 2-norm, which squares its terms, neither of those leaves float32's range. Scales stay on
 the device, and NaN or inf in an operand makes its scale inf, and so the result NaN.
+
+The constants of this package are integers. With dynamic shapes the compiler makes a symbol of a
+global float, and then fails on it inside an autograd function.
 """
 
 import contextlib
@@ -23,7 +26,7 @@ RESULT_BITS = 15
 """Results stay below 2**15, which leaves room for the rounding of the operands."""
 
 _EXPONENT_MASK = 0x7F800000
-_SMALLEST_SCALE = 2.0**-126  # Devices may flush what is smaller to zero.
+_LOWEST_EXPONENT = -126  # Devices may flush what is smaller to zero.
 
 _shared = contextvars.ContextVar[WeakIdKeyDictionary | None]("shared", default=None)
 
@@ -68,7 +71,7 @@ def scales_for(sizes: Tensor, bits: int) -> Tensor:
 
 def times(scales: Tensor, factor: Tensor | float) -> Tensor:
     """A product of scales that can still be divided by."""
-    return (scales * factor).clamp_min(_SMALLEST_SCALE)
+    return (scales * factor).clamp_min(2.0**_LOWEST_EXPONENT)
 
 
 def narrow(tensor: Tensor, scales: Tensor) -> Narrowed:
