@@ -33,7 +33,8 @@ PROBES = {
     "print(tf.config.experimental.get_device_details(gpus[0])['device_name'] if gpus else 'cpu')",
 }
 
-MODEL_LIBRARIES = {"accelerate", "equinox", "flax", "lightning", "peft", "transformers"}
+MODEL_LIBRARIES = {"accelerate", "bitsandbytes", "diffusers", "lightning", "peft", "transformers"}
+MODEL_LIBRARIES |= {"equinox", "flax"}
 
 # Large enough to keep a card busy, and small enough for a T4 to hold every case at once.
 SHAPE = ["--layers", "4", "--width", "768", "--tokens", "256", "--batch", "16", "--burst", "10"]
@@ -65,21 +66,27 @@ def device_of(framework):
     return probe.stdout.splitlines()[-1]
 
 
+def rescaling_tests(front_end):
+    folder = Path("tests", front_end)
+    return [*folder.glob("test_rescaled*.py"), *folder.glob("test_full_range*.py")]
+
+
 def lanes(frameworks):
     """The name of each front end that can run, with pytest's arguments for it."""
     plain, diagnosis = ["-m", "not keras and not slow"], Path("tests/diagnosis")
     if "torch" in frameworks:
-        files = *diagnosis.glob("test_torch*.py"), "tests/on_torch/test_accelerator.py"
+        files = [*diagnosis.glob("test_torch*.py"), *rescaling_tests("on_torch")]
+        files.append("tests/on_torch/test_accelerator.py")
         yield "torch", [*plain, "-k", "torch", "tests/contract", *files]
     if "jax" in frameworks and find_spec("optax"):
         has_models = find_spec("flax") and find_spec("equinox")
-        files = [diagnosis / "test_jax.py"] if has_models else []
+        files = [diagnosis / "test_jax.py", *rescaling_tests("on_jax")] if has_models else []
         if not has_models:
             print("The diagnosis tests for JAX need flax and equinox, and are left out.")
         yield "jax", [*plain, "-k", "jax", "tests/contract", *files]
     for backend in frameworks if find_spec("keras") else ():
         if backend != "jax" or find_spec("optax"):
-            files = "tests/contract", diagnosis / "test_keras.py"
+            files = "tests/contract", diagnosis / "test_keras.py", *rescaling_tests("on_keras")
             yield f"keras-{backend}", ["-m", "keras and not slow", *files]
 
 
@@ -105,6 +112,8 @@ def main():
             sys.exit("No installed framework that halfstep can use has found an accelerator.")
         passed = all([*pool.map(passes, chosen, chosen.values())])
     speed = [sys.executable, "-m", "benchmarks.speed", "--front-ends", *chosen, "--parts", "step"]
+    if find_spec("transformers") and find_spec("peft"):
+        speed.append("repair")
     speed += ["--dtypes", "float32", "bfloat16", "--seconds", "3", *([] if on_cpu else SHAPE)]
     sys.exit(subprocess.run(speed, env=ENVIRONMENT).returncode or not passed)
 

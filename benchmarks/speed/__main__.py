@@ -12,13 +12,13 @@ from benchmarks.speed.harness import Size, Transformer, compare
 FRONT_ENDS = ["keras-jax", "keras-torch", "keras-tensorflow", "jax", "torch"]
 UPDATES = {"large": Size(16, 1024), "small": Size(150, 64)}
 GROWTH = {"base": Size(15, 256), "10x tensors": Size(150, 256), "10x size": Size(15, 810)}
-PARTS = ["update", "step", "growth", "memory"]
+PARTS = ["update", "step", "growth", "memory", "repair"]
 
 
 def show(title: str, results: dict[str, dict[str, float]]) -> None:
     for name, figures in results.items():
         cells = "  ".join(f"{key} {value:<8.4g}" for key, value in figures.items())
-        print(f"  {title:22}{name:24}{cells}", flush=True)
+        print(f"  {title:22}{name:38}{cells}", flush=True)
 
 
 def memory(module: ModuleType) -> None:
@@ -50,6 +50,8 @@ def measure(front_end: str, args: argparse.Namespace) -> None:
             show(f"update, {title}", compare(module.update(size, peers=False), args.seconds / 2))
     if "memory" in args.parts:
         memory(module)
+    if "repair" in args.parts and front_end == "torch":
+        show("Gemma 3 with LoRA", compare(module.repaired_step(), args.seconds))
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Plain PyTorch, with fused Adam. The peer is `torch.amp.GradScaler`."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 import halfstep
 from benchmarks.speed.harness import SCALE, Case, Size, Transformer
 
-__all__ = ["device_name", "step", "update"]
+__all__ = ["device_name", "repaired_step", "step", "update"]
 
 
 def update(size: Size, peers: bool = True) -> dict[str, Case]:
@@ -89,3 +90,17 @@ def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:
         "halfstep, SAM": trainer(sam=halfstep.SAM()),
         **{f"unguarded {dtype}": loop(dtype) for dtype in dtypes},
     }
+
+
+def repaired_step() -> dict[str, Case]:
+    """The cases of `benchmarks.paper`, in real time. A CPU gets a smaller model."""
+    from benchmarks import paper
+
+    is_small = DEVICE == "cpu"
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 32} if is_small else {}
+    ids = torch.zeros(1, 128 if is_small else paper.TOKENS, dtype=torch.long, device=DEVICE)
+    cases = {}
+    for name, case in paper.CASES.items():
+        model = case.prepare(paper.build(case, **sizes).to(DEVICE))
+        cases[name] = Case(functools.partial(paper.step, case, model, ids), wait=wait)
+    return cases

@@ -21,7 +21,9 @@ def told(run, batches):
 
 def repair_in(message, treatment):
     """The step, the branches and the share still in float16 that a repair's message names."""
-    pattern = rf"Step (\d+): halfstep repaired.*{treatment} from now on(.*) (\d+)% of the multiply-adds"
+    pattern = (
+        rf"Step (\d+): halfstep repaired.*{treatment} from now on(.*) (\d+)% of the multiply-adds"
+    )
     step, layers, share = re.match(pattern, message).groups()
     return int(step), [name for name in problem.BRANCHES if name in layers], int(share)
 

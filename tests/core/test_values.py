@@ -64,3 +64,16 @@ def test_a_patch_is_seen_only_by_its_thread_and_outlives_another_that_ends_first
     thread.join(10)
     assert seen == ["original", "main original", "other original"]
     assert owner.call is original
+
+
+def test_merged_plans_take_the_stronger_treatment():
+    rescaled = Plan(("x", "y"), rescaled_layers=("x", "y"))
+    wide = Plan(("y", "z"))
+    assert rescaled | wide == wide | rescaled == Plan(("x", "y", "z"), rescaled_layers=("x",))
+
+
+@pytest.mark.parametrize(("rescaled", "version"), [((), 1), (("x",), 2)])
+def test_a_plan_is_stored_in_the_oldest_format_that_holds_it(rescaled, version):
+    plan = Plan(("x", "y"), structure("x", "y", "z"), rescaled)
+    assert plan.to_dict()["version"] == version
+    assert Plan.from_dict(plan.to_dict()) == plan

@@ -97,9 +97,9 @@ class InThreads(nn.DataParallel):
         in_half = torch.is_autocast_enabled(DEVICE)
 
         def work(part):
-            with torch.set_grad_enabled(with_gradients):
-                with torch.autocast(DEVICE, torch.float16, in_half):
-                    return self.module(part)
+            autocast = torch.autocast(DEVICE, torch.float16, in_half)
+            with torch.set_grad_enabled(with_gradients), autocast:
+                return self.module(part)
 
         with ThreadPoolExecutor(1) as pool:
             return torch.cat([*pool.map(work, x.chunk(2))])

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from support.torch_device import DEVICE
+from support.torch_range import stored_bytes
 from support.zoo import on_torch as zoo
-from support.zoo.truth import BROKEN, REPAIRED, SEEN
+from support.zoo.truth import BROKEN, REPAIRED, SEEN, UNSEEN
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from halfstep import diagnose, repair
+from halfstep import diagnose, full_range, repair
 from halfstep.torch import GradScaler
 
 pytestmark = pytest.mark.usefixtures("on_torch_device")
@@ -41,9 +42,26 @@ def test_the_zoo(name):
     if entry.error(entry.build(), wanted) > BROKEN:
         assert (report.ok, report.at_risk) == (False, False)
         assert entry.error(repair(model, report), wanted) < REPAIRED
-        assert report.float16_share > 0.5
+        unrepaired = entry.build() if entry.loss_fn else entry.build().half()
+        assert stored_bytes(model) == stored_bytes(unrepaired)
+        assert entry.float16_share(model) >= 0.99
+        assert report.float16_share > 0.9
     else:
         assert report.verdict.startswith("Healthy")
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.costly
+@pytest.mark.filterwarnings("ignore:halfstep cannot rescale `lstm`")
+def test_the_zoo_with_full_range_and_no_loss_scale(name):
+    entry = ENTRIES[name]
+    model = full_range(entry.build())
+    if entry.unscaled_error(model, entry.wanted()) >= REPAIRED:
+        batches = [entry.batch(seed) for seed in UNSEEN]
+        torch.manual_seed(0)  # The error is that of a few ReLUs that flip, under these masks.
+        report = diagnose(model, iter(batches), entry.loss_fn)
+        assert "needs_digits" in [finding.kind for finding in report.findings]
+    assert entry.float16_share(model) >= 0.99 or name == "LSTM"
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

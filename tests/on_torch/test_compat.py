@@ -76,6 +76,51 @@ def test_half_goes_through_the_method_that_a_repair_overrides():
     assert len(calls) == 1
 
 
+def test_a_call_goes_through_the_method_that_a_repair_overrides():
+    layer = nn.Identity()
+    vars(layer)[_compat.CALL] = lambda x: _compat.call(layer, x) + 1
+    assert layer(1) == 2
+
+
+class Functions(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_function_mode_can_be_left_and_resumed():
+    x = torch.ones(1)
+    with Functions() as mode:
+        assert _compat.innermost_function_mode() is mode
+        _compat.leave_function_mode()
+        x.sin()
+        _compat.resume_function_mode(mode)
+        x.cos()
+    assert mode.names == ["cos"]
+
+
+def test_a_mode_sees_the_parts_of_our_copy_of_multi_head_attention():
+    layer = nn.MultiheadAttention(4, 2, bias=False)
+    x = torch.randn(3, 1, 4)
+    weights = (layer.in_proj_weight, None, None, None, False, 0.0, layer.out_proj.weight, None)
+    with Functions() as mode:
+        result, _ = _compat.multi_head_attention(x, x, x, 4, 2, *weights)
+    assert "linear" in mode.names
+    assert torch.equal(result, layer(x, x, x)[0])
+
+
+def test_a_transform_is_noticed():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(_compat.is_transforming()) or x)(torch.ones(1))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(_compat.is_transforming())
+    assert [*seen, _compat.is_transforming()] == [True, True, False]
+
+
 def test_data_parallel_copies_through_the_method_that_a_repair_overrides():
     layer = nn.Linear(1, 1)
     layer.mark = object()

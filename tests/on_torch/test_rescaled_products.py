@@ -92,7 +92,11 @@ BILINEAR = {
     "tensordot": (with_settings(torch.tensordot, dims=([0, 2], [1, 0])), (4, 5, 3), (3, 4, 6)),
     "conv1d": (with_settings(F.conv1d, stride=2, padding=1), (2, 4, 12), (6, 4, 3)),
     "conv2d": (with_settings(F.conv2d, stride=(2, 3), groups=2), (2, 4, 8, 9), (6, 2, 3, 2)),
-    "conv2d, same": (with_settings(F.conv2d, padding="same", dilation=(1, 2)), (4, 7, 7), (3, 4, 2, 3)),
+    "conv2d, same": (
+        with_settings(F.conv2d, padding="same", dilation=(1, 2)),
+        (4, 7, 7),
+        (3, 4, 2, 3),
+    ),
     "depthwise": (with_settings(F.conv2d, groups=4, padding=1), (2, 4, 5, 5), (8, 1, 3, 3)),
     "conv3d": (F.conv3d, (2, 3, 4, 4, 4), (4, 3, 2, 2, 2)),
     "transposed": (
@@ -101,7 +105,9 @@ BILINEAR = {
         (4, 3, 3, 3),
     ),
 }
-each_product = pytest.mark.parametrize(("function", "left", "right"), BILINEAR.values(), ids=BILINEAR)
+each_product = pytest.mark.parametrize(
+    ("function", "left", "right"), BILINEAR.values(), ids=BILINEAR
+)
 
 
 @each_product
@@ -183,7 +189,9 @@ def test_other_numbers_of_operands(function, shapes):
 )
 def test_empty_operands(function, left, right):
     operands = [draw(left), draw(right)]
-    torch.testing.assert_close(both_passes(rescaled(function), operands), both_passes(function, operands))
+    torch.testing.assert_close(
+        both_passes(rescaled(function), operands), both_passes(function, operands)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -257,7 +265,10 @@ each_attention = pytest.mark.parametrize(("function", "heads"), ATTENTION.values
 
 def heads_of(sizes, heads=4):
     shapes = [(2, 4, 6, 16), (2, heads, 7, 16), (2, heads, 7, 16)]
-    return [draw(shape, size, seed) for seed, (shape, size) in enumerate(zip(shapes, sizes, strict=True))]
+    return [
+        draw(shape, size, seed)
+        for seed, (shape, size) in enumerate(zip(shapes, sizes, strict=True))
+    ]
 
 
 @each_attention

@@ -212,6 +212,24 @@ def write_rescaled_keras(folder):
     halfstep.full_range(model).save(folder / "rescaled_v2.keras")
 
 
+def write_rescaled_torch(folder):
+    """Version 3 of the report, version 2 of a plan, and a pickle of a rescaled module."""
+    import torch
+    import transformers
+
+    model, report = diagnosed_module()
+    (folder / "report_v3.json").write_text(report.to_json())
+    torch.save(halfstep.repair(model, report).half(), folder / "repaired_module_v3.pickle")
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2)
+    model = halfstep.full_range(transformers.GPT2LMHeadModel(config))
+    model.config.to_json_file(folder / "config_with_plan_v2.json")
+
+    trainer = trained(torch_trainer(heal=True), TO_HEAL)
+    saved = {"model": trainer.model.state_dict(), "trainer": trainer.state_dict()}
+    torch.save(saved, folder / "torch_trainer_with_plan_v2.pt")
+
+
 def _fitting_module():
     import lightning
 
@@ -223,6 +241,7 @@ def _fitting_module():
 WRITERS = {
     "1": [write_torch, write_jax, write_keras],
     "2": [write_version_2, write_version_2_pickles, write_rescaled_keras],
+    "3": [write_rescaled_torch],
 }
 
 if __name__ == "__main__":

@@ -198,7 +198,7 @@ def as_reference(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def left_in_half_precision(modules: Mapping[str, nn.Module]) -> str | None:
+def left_in_half_precision(modules: dict[str, nn.Module]) -> str | None:
     """The path of one of these layers in which something has refused float32."""
     for path, layer in reversed(modules.items()):  # Those inside a layer come before it.
         if any(map(_repair.needs_half_precision, layer.modules())):
@@ -224,7 +224,7 @@ def _stand_ins(model: nn.Module) -> Iterator[None]:
 
 def _bookmark_overrides(model: nn.Module) -> Undo:
     """Return a function that puts back the attributes that a repair sets."""
-    saved = []
+    saved: list[tuple[dict[str, object], tuple[str, ...], dict[str, object]]] = []
     for module in model.modules():
         table, key = offloading.place_of_forward(module)
         saved.append((table, (key,), dict(table)))

@@ -150,7 +150,7 @@ class TreatedForward(_Forward):
     def _in_half_precision(
         self, refusal: Exception, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        """Run a layer that refuses float32, as some fused kernels do, in the dtype that it takes."""
+        """Run a layer that refuses float32, as some fused kernels do, in float16."""
         kind = type(self.module).__name__
         if not _treated.can_run_twice((args, kwargs)):
             refusal.add_note(
@@ -216,11 +216,13 @@ class NormForward(NeighbourForward):
         return result.to(inputs.dtype) if isinstance(result, Tensor) else result
 
 
-def _widen_statistics(module: Any) -> None:
+def _widen_statistics(module: nn.Module) -> None:
     """A variance that is about to be updated has to hold the square of a value that was large."""
     if not (module.training and isinstance(module, _compat.NORM_WITH_STATISTICS)):
         return
-    if module.running_var is not None and module.running_var.dtype in HALVES:
+    if module.running_mean is None or module.running_var is None:
+        return
+    if module.running_var.dtype in HALVES:
         module.running_mean = module.running_mean.float()
         module.running_var = module.running_var.float()
 
@@ -291,7 +293,7 @@ def _treat_alone(module: nn.Module, treatment: Treatment) -> None:
 
 
 def _call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-    """Stands in for what runs the hooks and `forward`. Code that moves weights needs true dtypes."""
+    """Stands in for what runs the hooks and `forward`. Moving weights needs true dtypes."""
     moves_weights = (
         offloading.is_hooked(module)
         or _compat.is_fully_sharded(module)

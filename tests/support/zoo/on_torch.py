@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from support.zoo.truth import Entry
+from support.torch_products import Products
+from support.zoo.truth import UNSEEN, Entry
 
 
 def own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
@@ -36,6 +37,16 @@ class TorchEntry(Entry):
 
     def reference(self) -> nn.Module:
         return self.build().float()
+
+    def float16_share(self, model: nn.Module) -> float:
+        """A CPU has no fused attention with dropout or a bias, and would widen it on its own."""
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        try:
+            with Products() as products:
+                self.gradient(model, self.batch(UNSEEN[0]), 1.0)
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+        return products.float16_share
 
     def gradient(self, model: nn.Module, batch: Any, scale: float | None) -> np.ndarray:
         """For a model with no loss, its outputs stand in, and float16 means `.half()`."""

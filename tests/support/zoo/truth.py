@@ -36,6 +36,18 @@ class Entry(abc.ABC):
     def repair(self, model: Any, report: halfstep.Report) -> Any:
         return halfstep.repair(model, report)
 
+    def full_range(self, model: Any) -> Any:
+        return halfstep.full_range(model)
+
+    def float16_share(self, model: Any) -> float:
+        """Of the multiply-adds in both passes, by a count that does not use halfstep."""
+        raise NotImplementedError
+
+    def unscaled_error(self, model: Any, wanted: list[np.ndarray]) -> float:
+        """Its largest distance from float32 on the unseen batches, with no loss scale."""
+        pairs = zip(map(self.batch, UNSEEN), wanted, strict=True)
+        return max(self._error(model, batch, expected, [1.0]) for batch, expected in pairs)
+
     def outputs_are_finite(self, model: Any, batch: Any) -> bool:
         """In float16, in evaluation mode."""
         return True
@@ -43,12 +55,12 @@ class Entry(abc.ABC):
     def error(self, model: Any, wanted: list[np.ndarray]) -> float:
         """Its largest distance from float32 on the unseen batches, each at the best scale."""
         pairs = zip(map(self.batch, UNSEEN), wanted, strict=True)
-        return max(self._error(model, batch, expected) for batch, expected in pairs)
+        return max(self._error(model, batch, expected, _SCALES) for batch, expected in pairs)
 
-    def _error(self, model: Any, batch: Any, expected: np.ndarray) -> float:
+    def _error(self, model: Any, batch: Any, expected: np.ndarray, scales: list[float]) -> float:
         best = math.inf
         try:
-            for scale in _SCALES if self.outputs_are_finite(model, batch) else ():
+            for scale in scales if self.outputs_are_finite(model, batch) else ():
                 difference = self.gradient(model, batch, scale).astype(np.float64) - expected
                 best = np.fmin(best, np.linalg.norm(difference) / np.linalg.norm(expected))
                 if best < REPAIRED:

@@ -1,1 +1,1 @@
-"""Products whose operands are scaled into float16, in both passes, and whose results are float32."""
+"""Products with operands scaled into float16, in both passes, and with float32 results."""

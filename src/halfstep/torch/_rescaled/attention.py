@@ -124,7 +124,9 @@ def _fused(
 
     *narrowed, token = _Enter.apply(query, key, value, divisors, head_scales, settings)
     result = functional.scaled_dot_product_attention(
-        *narrowed,
+        narrowed[0],
+        narrowed[1],
+        narrowed[2],
         narrow_mask,
         settings.dropout,
         settings.is_causal,
@@ -198,7 +200,7 @@ class _Enter(torch.autograd.Function):
         )
 
     @staticmethod
-    def backward(  # type: ignore[override]
+    def backward(
         ctx: Any, of_query: Tensor, of_key: Tensor, of_value: Tensor, gradient_scales: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         if gradient_scales is None:  # `_Leave` has sent the gradients by another way.
@@ -238,7 +240,7 @@ class _Leave(torch.autograd.Function):
         return result * _for_queries(head_scales.value, settings)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         links = saved[:3]
         query, key, value, row_scales, mask = saved[3:8]

@@ -120,7 +120,7 @@ def _along_channels(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _by_group(kernel: Tensor, geometry: _Geometry) -> Tensor:
-    """With dimensions for the groups, the result's channels and the image's, and then the window."""
+    """With dimensions for the groups, the result's channels and the image's, then the window."""
     return kernel.unflatten(0, (geometry.groups, -1))
 
 
@@ -225,7 +225,7 @@ class _Convolution(torch.autograd.Function):
         return _from_samples(wanted, samples, second, geometry)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         second, first_values, first_scales, link = ctx.saved_tensors
         for_first = None
         for_second = None

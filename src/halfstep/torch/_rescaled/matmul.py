@@ -15,7 +15,7 @@ from halfstep.torch._rescaled.scales import RESULT_BITS, Narrowed
 # saves a pass over the result, which is most of what an adapter's second product costs.
 _SHORT_SUM = 32
 
-# Beyond this, float16 values that were not scaled for the sum would leave the left operand no range.
+# Beyond this, float16 values that were not scaled for the sum leave the left operand no range.
 _LONG_SUM = 2**15
 
 
@@ -35,7 +35,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def by_constant(left: Tensor, make_right: Callable[[], Tensor], rescaled: bool) -> Tensor:
-    """`left @ make_right()`, for a frozen matrix that is too large to keep for the backward pass."""
+    """`left @ make_right()`, for a frozen matrix too large to keep for the backward pass."""
     return _ByConstant.apply(left, make_right, rescaled)
 
 
@@ -114,7 +114,7 @@ class _Product(torch.autograd.Function):
         return _by_columns(rows, right, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         right, left_values, left_scales, link = ctx.saved_tensors
         left = Narrowed(left_values, left_scales)
         for_left = None
@@ -191,7 +191,7 @@ class _ByConstant(torch.autograd.Function):
         return _by_columns(_rows(left), right)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         make_right = ctx.make_right
         with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
             return by_constant(gradient, lambda: make_right().mT, ctx.rescaled), None, None

@@ -124,7 +124,7 @@ class _Link(torch.autograd.Function):
         return tensor.new_zeros((), dtype=torch.float32).expand(tensor.shape)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         return gradient
 
 
