@@ -75,6 +75,7 @@ def costly(*case):
     [
         (ops.matmul, [(2, 1, 3, 4), (5, 4, 6)]),
         costly(ops.matmul, [(4,), (2, 4, 3)]),
+        (lambda a, b: a @ b, [(2, 3, 4), (4, 5)]),
         costly(ops.dot, [(2, 3, 4), (5, 4, 6)]),
         costly(ops.inner, [(2, 4), (3, 4)]),
         (lambda a, b: ops.tensordot(a, b, ([0, -1], [1, 0])), [(2, 3, 4), (4, 2, 5)]),
@@ -136,6 +137,41 @@ def test_recurrent_cells(make):
 @pytest.mark.costly
 def test_a_convolution_inside_a_loop():
     assert_rescaled(layers.ConvLSTM1D(2, 2), normal((2, 3, 4, 2)), tolerance=2 * ROUNDING)
+
+
+class Projection(layers.Layer):
+    """It multiplies with the operator, which goes to the backend's tensors."""
+
+    def build(self, shape):
+        self.before = self.add_weight((4, shape[0]))
+        self.after = self.add_weight((shape[1], 4))
+
+    def call(self, x):
+        return self.before @ x @ self.after
+
+
+def test_the_operator_with_a_weight_on_either_side():
+    assert_rescaled(Projection(), normal((3, 5), size=1e9))
+
+
+def test_the_operator_is_rescaled_and_counted_in_an_eager_call_and_nowhere_else():
+    left, right = ops.array(LEFT * 1e9), ops.array(RIGHT)
+    wanted = np.float64(LEFT * 1e9) @ RIGHT
+    layer = halfstep.full_range(Calls(lambda x: x @ right))
+    assert 1e-5 < error(ops.convert_to_numpy(layer(left)), wanted) < ROUNDING
+    assert error(ops.convert_to_numpy(left @ right), wanted) < 1e-6
+
+    model = keras.Sequential([layer, layers.Dense(64, dtype="float32")])
+    assert halfstep.diagnose(model, LEFT).float16_share == 0.5
+
+
+@pytest.mark.backends("jax")
+def test_the_operator_inside_a_function_of_the_backends_keeps_its_digits():
+    import jax.numpy as jnp
+
+    layer = halfstep.full_range(Calls(lambda x: jnp.linalg.matrix_power(x, 3)))
+    square = LEFT[:, :6]
+    assert error(layer(square), np.linalg.matrix_power(np.float64(square), 3)) < 1e-6
 
 
 def test_a_tied_embedding():
@@ -390,6 +426,29 @@ def test_a_fused_recurrence_runs_in_float32_is_counted_and_is_told_once():
     assert halfstep.diagnose(halfstep.full_range(model), x).float16_share == 0.5
     [message] = told(lambda: model(x))
     assert "fused recurrence runs in float32" in message
+
+
+@pytest.mark.backends("jax", "torch")
+def test_a_wrapped_model_of_the_backend_runs_in_float32_and_is_told_once():
+    if BACKEND == "jax":
+        import jax.numpy as jnp
+
+        def project(params, inputs):
+            return jnp.dot(inputs, params)
+
+        layer = layers.JaxLayer(project, params=jnp.array(RIGHT))
+    else:
+        import torch
+
+        linear = torch.nn.Linear(64, 5, bias=False)
+        linear.weight.data = torch.tensor(RIGHT.T)
+        layer = layers.TorchModuleWrapper(linear)
+    x = ops.array(LEFT * 1e9)
+    layer(x)
+    halfstep.full_range(layer)
+    [message] = told(lambda: layer(x))
+    assert "written for the backend" in message
+    assert error(ops.convert_to_numpy(layer(x)), np.float64(LEFT * 1e9) @ RIGHT) < 1e-6
 
 
 @pytest.mark.backends("jax", "tensorflow")

@@ -141,6 +141,7 @@ _LAYER_PRODUCTS = (
     "dot_product_attention",
 )
 _RECURRENCES = ("lstm", "gru", "bidirectional_lstm", "bidirectional_gru")
+_FRAMEWORKS = ("keras", "jax", "tensorflow", "torch")
 
 _patches: dict[tuple[int, str], Patch] = {}
 
@@ -182,6 +183,20 @@ def recurrence_patches() -> list[Patch]:
     backend = _backend()
     owner = backend if callable(backend.rnn) else backend.rnn  # They moved in Keras 3.16.
     return [_patch(owner, name) for name in _RECURRENCES if hasattr(owner, name)]
+
+
+def operator_patch(tensor_class: type) -> Patch:
+    """That of `@`, which goes to the backend's tensors without passing through Keras."""
+    return _patch(tensor_class, "__matmul__")
+
+
+def is_called_by_framework() -> bool:
+    """Whether the nearest caller outside halfstep is Keras or one of its backends."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "halfstep":
+            return package in _FRAMEWORKS
+    return False
 
 
 def custom_gradient_patch() -> Patch:

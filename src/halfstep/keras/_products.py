@@ -4,11 +4,13 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.trace import Trace
@@ -17,6 +19,7 @@ from halfstep.keras._backends import products
 from halfstep.keras._calls import Operation
 
 _RESCALABLE_DTYPES = {"float16", "bfloat16", "float32"}
+_FOREIGN_LAYERS = (keras.layers.JaxLayer, keras.layers.TorchModuleWrapper, keras.layers.TFSMLayer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,8 @@ def _intercepted(**changes: Any) -> Iterator[None]:
         if not _mode.get().is_patched:
             for name, patch in _compat.product_patches().items():
                 undo.enter_context(patch.through(functools.partial(_product, name)))
+            for tensor_class in products.tensor_classes():
+                undo.enter_context(_compat.operator_patch(tensor_class).through(_operator))
             for patch in _compat.recurrence_patches():
                 undo.enter_context(patch.through(_recurrence))
             for patch in products.recomputation_patches:
@@ -67,6 +72,8 @@ def rescaled(layer: keras.Layer) -> Iterator[None]:
     """A block for the code of a rescaled layer."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(_intercepted(layer=layer))
+        if isinstance(layer, _FOREIGN_LAYERS):
+            _tell("Products that are written for the backend, without `keras.ops`, run in float32.")
         # A sublayer in half precision casts its inputs while this layer's code is still running.
         if all(part.compute_dtype == "float32" for part in _compat.computing_layers(layer)):
             undo.enter_context(_compat.casts_to_float32())
@@ -108,6 +115,19 @@ def _product(name: str, operation: Operation, *args: Any, **kwargs: Any) -> Tens
             is_rescaled = operands is not None
             mode.trace.count_product(call.multiply_adds(result), is_half or is_rescaled)
     return result
+
+
+def _operator(original: Operation, left: Tensor, right: object) -> Tensor:
+    """The detour of `left @ right`.
+
+    A framework's own use of it, as in a solver, may need every digit, and its trace may be cached.
+    """
+    mode = _mode.get()
+    is_watched = mode.layer is not None or mode.trace is not None
+    is_operand = keras.ops.is_tensor(right) or isinstance(right, keras.Variable | np.ndarray)
+    if not is_watched or not is_operand or _compat.is_called_by_framework():
+        return original(left, right)
+    return _product("matmul", operator.matmul, left, right)
 
 
 def _rescalable_operands(call: _calls.ProductCall) -> list[Tensor] | None:

@@ -236,6 +236,10 @@ class Products(abc.ABC):
     """Of functions that take a function, and run it again in the backward pass."""
 
     @abc.abstractmethod
+    def tensor_classes(self) -> Sequence[type]:
+        """The classes that define the `@` operator of dense tensors."""
+
+    @abc.abstractmethod
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """The tensor in that dtype."""
 

@@ -144,7 +144,17 @@ def _backward(function: Differentiable, operands: PyTree, upstream: Tensor) -> P
 _differentiable.defvjp(_forward, _backward)
 
 
+@functools.cache
+def _concrete_array_class() -> type:
+    """JAX has no public name for it."""
+    with jax.ensure_compile_time_eval():
+        return type(jnp.zeros(()))
+
+
 class Products(base.Products):
+    def tensor_classes(self) -> Sequence[type]:
+        return jax.core.Tracer, _concrete_array_class()
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
 

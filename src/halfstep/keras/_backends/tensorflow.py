@@ -234,6 +234,9 @@ class Autodiff(base.Autodiff):
 class Products(base.Products):
     recomputation_patches = (Patch(tf, "recompute_grad"),)
 
+    def tensor_classes(self) -> Sequence[type]:
+        return (tf.Tensor,)
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tf.cast(tensor, dtype)
 

@@ -204,6 +204,9 @@ class _WithGradients(torch.autograd.Function):
 class Products(base.Products):
     recomputation_patches = (Patch(torch.utils.checkpoint, "checkpoint"),)
 
+    def tensor_classes(self) -> Sequence[type]:
+        return (Tensor,)
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(torch, dtype))
 
