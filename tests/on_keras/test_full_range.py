@@ -327,11 +327,47 @@ def test_a_file_of_keras_own_layers_loads_without_halfstep_in_float32(tmp_path):
     assert error(np.load(tmp_path / "y.npy"), outputs(under("float32"))) < 1e-5
 
 
-@pytest.mark.parametrize("make", [sequential, functional])
-def test_a_file_of_keras_own_layers_names_no_class_of_halfsteps(make, tmp_path):
-    full_range(under("mixed_float16", make)).save(tmp_path / "model.keras")
+def one_layer_and_an_operation():
+    inputs = keras.Input((8,), dtype="float32")
+    return keras.Model(inputs, dense(1, "only")(inputs) * 2.0)
+
+
+def by_full_range_beside_float32(model):
+    return full_range(repair(model, ["last"]))
+
+
+def by_a_plan_for_its_only_layer(model):
+    _precision.apply(model, Plan.of({"only": Treatment.RESCALED}))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "mend"),
+    [
+        (sequential, full_range),
+        (functional, full_range),
+        (sequential, by_full_range_beside_float32),
+        (one_layer_and_an_operation, by_a_plan_for_its_only_layer),
+    ],
+)
+def test_a_file_of_keras_own_layers_names_no_class_of_halfsteps(make, mend, tmp_path):
+    model = mend(under("mixed_float16", make))
+    model.save(tmp_path / "model.keras")
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         assert "halfstep>" not in json.dumps(json.loads(archive.read("config.json")))
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert np.isfinite(outputs(model)).all()
+    assert_same_bits([outputs(loaded)], [outputs(model)])
+
+
+@pytest.mark.costly("jax", "tensorflow")
+def test_a_model_that_is_quantized_afterwards_stays_rescaled():
+    before = under("float32")
+    before.quantize("int4")
+    after = full_range(under("mixed_float16"))
+    after.quantize("int4")
+    assert_same_bits([outputs(after)], [outputs(full_range(before))])
+    assert after.layers[0].get_config()["dtype"]["halfstep"]["treatment"] == "rescaled"
 
 
 @pytest.mark.costly
@@ -340,5 +376,8 @@ def test_the_zoo_needs_no_loss_scale(entry):
     model = full_range(entry.build())
     for seed, wanted in zip(UNSEEN, entry.wanted(), strict=True):
         assert error(entry.gradient(model, entry.batch(seed), None), wanted) < REPAIRED
+    arguments = arguments_of(model, entry.batch(0)[0])
+    assert float16_share(both_passes(model, training=True), arguments) > 0.99
+    assert_same_bits(model.get_weights(), entry.build().get_weights())
     report = diagnose(model, entry.batch(0), "mse")
     assert (report.ok, report.float16_share) == (True, 1.0)

@@ -130,13 +130,16 @@ def _is_described(layer: keras.Layer, path: str) -> bool:
 
 
 def _follows_from_its_layers(graph: keras.Layer, path: str) -> bool:
-    """Whether a graph that is made anew from the same layers computes as this one does."""
+    """Whether a graph that is made anew from the same layers is as safe as this one."""
     treatment = _treatments.of(graph)
-    is_rescaled = treatment == Treatment.RESCALED
+    if treatment == Treatment.AS_IT_IS:
+        return True
     comes_back_rescaled = _treatments.is_all_rescaled(graph)
     operations = getattr(graph, "operations", ())
     has_own_operations = not all(isinstance(each, keras.Layer) for each in operations)
-    if has_own_operations and is_rescaled != comes_back_rescaled:
+    if has_own_operations and (treatment == Treatment.RESCALED) != comes_back_rescaled:
         return False
+    if path != ROOT or comes_back_rescaled:
+        return True
     # The outermost graph may have to keep its name for `compile`, and yet cast no inputs.
-    return path != ROOT or treatment == Treatment.AS_IT_IS or comes_back_rescaled
+    return treatment == Treatment.RESCALED and not _policies.computes_in_float16(graph)

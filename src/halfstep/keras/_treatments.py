@@ -15,7 +15,7 @@ from halfstep.keras._compat import Method
 
 _CONFIG_KEY = "halfstep"
 _HOOKED = "_halfstep_is_hooked"
-_HOOKED_METHODS = ("call", "quantized_call", "rematerialized_call")
+_HOOKED_METHODS = ("call", "quantized_call", "rematerialized_call", "quantize")
 
 
 class _MarkedName(str):
@@ -65,6 +65,7 @@ def _hook(layer: keras.Layer) -> None:
     _patching.wrap_method(layer, "call", call)
     _patching.wrap_method(layer, "quantized_call", call)
     _patching.wrap_method(layer, "rematerialized_call", _rematerialized_call)
+    _patching.wrap_method(layer, "quantize", functools.partial(_quantize, layer))
     vars(layer)[_HOOKED] = True
 
 
@@ -103,6 +104,16 @@ def _rematerialized_call(method: Method, call: Method, /, *args: Any, **kwargs: 
         return call(*args, **kwargs)
 
     return method(new_call, *args, **kwargs)
+
+
+def _quantize(layer: keras.Layer, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Keep the treatment. Keras makes the quantized policy anew, from the old one's name."""
+    treatment = of(layer)
+    variable_dtype = layer.variable_dtype
+    result = method(*args, **kwargs)
+    if of(layer) != treatment:
+        layer.dtype_policy = marked(_compat.own_policy(layer), treatment, variable_dtype)
+    return result
 
 
 # Saving, loading and cloning
