@@ -301,6 +301,7 @@ def test_a_normalization_whose_variance_does_not_fit(adapted):
         "tiny activations",
         pytest.param("transformer, large feed-forward", marks=pytest.mark.costly),
         pytest.param("generalized-mean pooling", marks=pytest.mark.costly),
+        pytest.param("inputs with an offset", marks=pytest.mark.costly),
     ],
 )
 @pytest.mark.costly("tensorflow", "jax")
@@ -312,9 +313,9 @@ def test_broken_models_of_the_zoo(name):
     assert entry.error(model, wanted) > BROKEN
     assert entry.error(repair(model, report), wanted) < REPAIRED
     assert report.float16_share > 0.99
-    if keras.backend.backend() != "torch":  # There Keras widens a plain `matmul` on the CPU.
-        arguments = arguments_of(model, entry.batch(0)[0])
-        assert float16_share(both_passes(model, training=True), arguments) > 0.99
+    arguments = arguments_of(model, entry.batch(0)[0])
+    assert float16_share(both_passes(model, training=True), arguments) > 0.99
+    assert_same_bits(model.get_weights(), entry.build().get_weights())
 
 
 def test_frozen_weights_in_float16_and_a_layer_that_casts_by_name():

@@ -2,6 +2,7 @@
 
 import collections
 import math
+from unittest import mock
 
 import keras
 import numpy as np
@@ -152,5 +153,22 @@ def _count_torch(function, arguments, counts):
                 counts[args[0].dtype == torch.float16] += cost
             return result
 
-    with Counter():
+    with _matmul_as_on_a_gpu(), Counter():
         function(*arguments)
+
+
+def _matmul_as_on_a_gpu():
+    """On PyTorch, Keras widens the operands of a float16 `matmul` if they are on the CPU."""
+    import torch
+    from keras.src import backend
+
+    module = getattr(backend, "ops", backend).numpy
+    on_the_cpu = module.matmul
+
+    def matmul(x1, x2):
+        x1, x2 = ops.convert_to_tensor(x1), ops.convert_to_tensor(x2)
+        if x1.dtype == x2.dtype == torch.float16:
+            return torch.matmul(x1, x2)
+        return on_the_cpu(x1, x2)
+
+    return mock.patch.object(module, "matmul", matmul)
