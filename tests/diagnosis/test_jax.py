@@ -164,7 +164,8 @@ def test_the_projection_that_overflows_is_blamed_and_no_activation():
     assert report.culprits == ["blocks/1/down/dot_general"]
     twins = [f"blocks/{index}/down/dot_general" for index in range(3)]
     assert report.float32_layers == report.rescaled_layers == twins
-    assert jax.jit(repair(predict, report))(x, params) == pytest.approx(loss(params, x), rel=1e-2)
+    repaired = jax.jit(repair(predict, report))
+    assert repaired(x, params) == pytest.approx(report.float32_loss, rel=1e-2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

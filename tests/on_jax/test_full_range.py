@@ -147,6 +147,22 @@ def test_a_linen_module_is_taken_by_its_apply_or_once_it_is_bound():
         full_range(model)
 
 
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.costly)])
+def test_a_linen_model_that_was_cast_by_hand_decodes_with_its_cache(dtype):
+    def decoded(dtype, transform):
+        model = nn.MultiHeadAttention(2, dtype=dtype, decode=True)
+        variables = jax.jit(model.init)(jax.random.key(0), X[None])
+        step = jax.jit(transform(functools.partial(model.apply, mutable=["cache"])))
+        outputs = []
+        for token in X[:3] * 1e3:
+            output, changed = step(variables, token[None, None])
+            variables = variables | changed
+            outputs.append(output)
+        return outputs
+
+    assert distance(decoded(dtype, full_range), decoded("float32", lambda step: step)) < 3e-3
+
+
 @pytest.mark.parametrize("transform", [autocast, full_range])
 def test_no_tracer_leaks(transform):
     with jax.checking_leaks():
@@ -389,6 +405,18 @@ def test_a_frozen_float16_base_is_healed_and_never_widened():
         assert "<8x13xf32>" not in both_passes.lower(params, X[:4]).as_text()
 
 
+@pytest.mark.costly
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_batch_is_healed_in_micro_batches(kind):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType[kind],))
+    options = {"dtype": jnp.float16, "batch_sharding": jax.NamedSharding(mesh, jax.P("data"))}
+    trainer = Trainer(loss, PARAMS, optax.sgd(1e-15), heal=True, accumulation_steps=2, **options)
+    with pytest.warns(RuntimeWarning, match="Rescaled from now on.*100%"):
+        trainer.step(X)
+    moved = np.asarray(trainer.params["down"]["kernel"]) - PARAMS["down"]["kernel"]
+    assert distance(moved, -1e-15 * gradient(loss)(PARAMS, X)["down"]["kernel"]) < 3e-3
+
+
 class Holder:
     def __init__(self, tree):
         self.tree = tree
@@ -431,6 +459,22 @@ def test_layers_keep_their_names_wherever_the_parameters_are(name, layers):
     assert expected["f32"] >= UP
     assert multiply_adds(call, PARAMS, X) == expected
     assert multiply_adds(functools.partial(call, PARAMS), X) == expected
+
+
+def with_einsums(params, x):
+    hidden = jax.nn.relu(jnp.einsum("bi,io->bo", x, params["up"]["kernel"]))
+    return jnp.mean(jnp.einsum("bi,io->bo", hidden, params["down"]["kernel"]) ** 2)
+
+
+def test_an_einsum_is_named_for_its_weight():
+    report = diagnose(PARAMS, X, with_einsums)
+    assert report.culprits == ["up/dot_general"]
+    assert multiply_adds(repair(with_einsums, ["up"]), PARAMS, X) == {"f32": UP, "f16": DOWN}
+
+
+def test_a_plan_that_names_an_einsum_by_its_subscripts_still_holds():
+    repaired = repair(with_einsums, ["bi,io->bo/dot_general"])
+    assert multiply_adds(repaired, PARAMS, X) == {"f32": UP + DOWN}
 
 
 def test_parameters_that_are_one_array_are_found_by_the_arguments_name():

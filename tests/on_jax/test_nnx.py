@@ -67,6 +67,18 @@ def test_full_range_of_a_module_trains_it_and_moves_its_statistics():
         assert np.linalg.norm(actual - expected) < 1e-2 * np.linalg.norm(expected)
 
 
+@pytest.mark.costly
+def test_full_range_decodes_with_a_float32_cache():
+    def decoded(dtype, transform):
+        attention = nnx.MultiHeadAttention(2, 4, dtype=dtype, decode=True, rngs=nnx.Rngs(0))
+        attention.init_cache((1, 3, 4), jnp.float32)
+        step = nnx.jit(lambda model, token: model(token[None, None]))
+        return np.stack([step(transform(attention), token) for token in X[:3] * 1e6])
+
+    expected = decoded(jnp.float32, lambda module: module)
+    np.testing.assert_allclose(decoded(jnp.float16, halfstep.full_range), expected, atol=5e3)
+
+
 def test_a_plan_finds_its_layer_in_a_method_of_the_module():
     net = Net()
     net.eval()

@@ -54,6 +54,8 @@ class Caster(Walker):
         if not self.treatments:
             return Treatment.AS_IT_IS
         names = [ROOT, *_operations.enclosing_names(place.name(eqn, args))]
+        if place.scopes:  # An einsum with a weight also answers to its subscripts.
+            names += _operations.enclosing_names(place.scoped_name(eqn))
         self.names_met.update(names)
         return max(self.treatments.get(name, Treatment.AS_IT_IS) for name in names)
 

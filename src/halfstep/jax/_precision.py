@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan
-from halfstep.jax import _operations, _weight_names
+from halfstep.jax import _operations, _shown_dtypes, _weight_names
 from halfstep.jax._casting import Caster, is_full_range
 from halfstep.jax._tracing import Split, Traced
 from halfstep.jax._walker import Place, Value
@@ -77,7 +77,7 @@ class Mixing(NamedTuple):
     def of(self, fun: Function) -> Function:
         """The rewritten function. It traces `fun` each time that it is called."""
         treatments = self.plan.treatments
-        trace = _trace_widened if is_full_range(treatments) else Traced
+        trace = _shown_dtypes.trace if is_full_range(treatments) else Traced
 
         @functools.wraps(fun, updated=())
         def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -91,17 +91,6 @@ class Mixing(NamedTuple):
             return traced.finish([jnp.asarray(result) for result in results])
 
         return mixed
-
-
-def _trace_widened(fun: Function, args: PyTree, kwargs: PyTree) -> Traced:
-    """Trace it on float32 arrays, so that it takes none of its precautions for float16."""
-    try:
-        return Traced(fun, args, kwargs, widened=True)
-    except (AssertionError, NotImplementedError, TypeError, ValueError):
-        # It needs the dtypes that it was given, as for the carry of a loop or for cuDNN. An error
-        # that has another cause is raised again by the trace below.
-        pass
-    return Traced(fun, args, kwargs)
 
 
 TO_TRY = Mixing(_dtype_to_try)

@@ -89,6 +89,17 @@ def _part(batch: Batch, index: int, count: int) -> Batch:
         if not array.ndim:
             return array
         size = len(array) // count
-        return array[index * size : (index + 1) * size]
+        return _rows_from(array, index * size, size)
 
     return jax.tree.map(rows, batch)
+
+
+def _rows_from(array: jax.Array, start: int, size: int) -> jax.Array:
+    """So many rows. JAX refuses to slice an axis that is sharded explicitly."""
+    sharding = array.sharding
+    if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes):
+        return array[start : start + size]
+    whole = jax.device_put(array, jax.NamedSharding(sharding.mesh, jax.P()))
+    rows = whole[start : start + size]
+    shards = len(array) // sharding.shard_shape(array.shape)[0]
+    return jax.device_put(rows, sharding) if size % shards == 0 else rows

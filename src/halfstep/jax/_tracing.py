@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from halfstep._arrays.jax import PyTree
@@ -14,6 +13,7 @@ from halfstep.jax._partition import partition
 _BOXES = ("value", "raw_value")  # What Flax adds to the path of a variable's array.
 
 Path: TypeAlias = tuple[object, ...]
+Shown: TypeAlias = Callable[[Path, Any], Any]
 
 
 def _is_variable(node: object) -> bool:
@@ -101,7 +101,7 @@ class Traced:
         function: What to trace.
         args: Its positional arguments.
         kwargs: Its other arguments.
-        widened: Show the function float32 in place of each array in half precision.
+        shown: Given an array's path and the array, what the function is to see in its place.
 
     Attributes:
         arrays: The arrays in the function and its arguments, which are the jaxpr's inputs.
@@ -111,14 +111,18 @@ class Traced:
     """
 
     def __init__(
-        self, function: Callable[..., PyTree], args: PyTree, kwargs: PyTree, widened: bool = False
+        self,
+        function: Callable[..., PyTree],
+        args: PyTree,
+        kwargs: PyTree,
+        shown: Shown | None = None,
     ) -> None:
         self._given = Split((function, args, kwargs))
         self.function = function
         self.arrays = self._given.arrays
         self.paths: list[Path] = list(self._given.paths)
         self.keywords = list(kwargs)
-        inputs = map(_widened, self.arrays) if widened else self.arrays
+        inputs = map(shown, self.paths, self.arrays) if shown else self.arrays
         self.closed = jax.make_jaxpr(self._call_on_arrays)(*inputs)
 
     def _call_on_arrays(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -148,8 +152,3 @@ class Traced:
 
 def _is_half(array: Any) -> bool:
     return is_array(array) and array.dtype in HALVES
-
-
-def _widened(array: Any) -> Any:
-    """What stands for the array in a widened trace. Nothing is copied."""
-    return jax.typeof(array).update(dtype=jnp.dtype("float32")) if _is_half(array) else array

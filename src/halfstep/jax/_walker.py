@@ -6,6 +6,7 @@ a loop or a branch. Autocast, the diagnosis and the gating of updates all run on
 
 import dataclasses
 import functools
+import re
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,9 @@ from halfstep.jax._stretches import Stretch
 _NAMES_WITHIN_A_LAYER = ("kernel", "bias", "weight", "w", "b", "scale", "embedding")
 
 _EQUINOX_SCOPE_PREFIX = "eqx."  # Equinox names its scopes for classes, and not for layers.
+
+# `jnp.einsum` opens a scope that is named for its subscripts, which many layers share.
+_SUBSCRIPTS = re.compile(r"[A-Za-z. ]*,[A-Za-z., ]*(->[A-Za-z. ]*)?")
 
 
 @dataclasses.dataclass(eq=False)
@@ -97,8 +101,13 @@ class Place(NamedTuple):
 
     def name(self, eqn: Equation, args: Sequence[Value]) -> str:
         """The operation's name scope or else the path of its parameters, and then its own name."""
-        layer = self.scopes or (_layer_of_weights(args),)
-        parts = (*layer, _operations.name_of(eqn))
+        has_own_scope = not all(map(_SUBSCRIPTS.fullmatch, self.scopes))
+        layer = "" if has_own_scope else _layer_of_weights(args)
+        return f"{layer}/{_operations.name_of(eqn)}" if layer else self.scoped_name(eqn)
+
+    def scoped_name(self, eqn: Equation) -> str:
+        """The operation's name scope, and then its own name."""
+        parts = (*self.scopes, _operations.name_of(eqn))
         return "/".join(part for part in parts if part)
 
     def within(self, eqn: Equation, args: Sequence[Value]) -> "Place":

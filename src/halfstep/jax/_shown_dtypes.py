@@ -1,0 +1,44 @@
+"""Chooses the dtypes on which `full_range` traces a function. Its values are float32 in any case.
+
+Only types are exchanged here, and no array is copied.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from halfstep._arrays.jax import PyTree
+from halfstep.jax._operations import HALVES
+from halfstep.jax._tracing import Path, Traced, path_name
+
+_FLOAT32 = jnp.dtype("float32")
+
+# How a function refuses a dtype, as for the carry of a loop or for cuDNN.
+_REFUSALS = (AssertionError, NotImplementedError, TypeError, ValueError)
+
+
+def trace(fun: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> Traced:
+    """Trace it on float32 if it allows, so that it takes none of its precautions for float16."""
+    with_half_caches = [functools.partial(_with_cache_in, half) for half in HALVES]
+    for shown in (_widened, None, *with_half_caches):
+        try:
+            return Traced(fun, args, kwargs, shown)
+        except _REFUSALS:
+            continue  # An error that has another cause is raised again by the last trace.
+    return Traced(fun, args, kwargs)
+
+
+def _widened(path: Path, array: Any) -> Any:
+    return jax.typeof(array).update(dtype=_FLOAT32) if array.dtype in HALVES else array
+
+
+def _with_cache_in(half: Any, path: Path, array: Any) -> Any:
+    """Flax writes keys and values only to a cache of the dtype that its layer was given.
+
+    That cache has to be float32 to hold them, and `full_range` returns it so.
+    """
+    is_wide_cache = array.dtype == _FLOAT32 and "cache" in path_name(path)
+    return jax.typeof(array).update(dtype=half) if is_wide_cache else array
