@@ -17,6 +17,7 @@ from support.keras_products import (
     gradients,
 )
 from support.problem import assert_same_bits
+from support.versions import at_least
 
 import halfstep
 from halfstep.keras import _products
@@ -66,8 +67,15 @@ def einsum(subscripts):
     return lambda *operands: ops.einsum(subscripts, *operands)
 
 
+COSTLY = pytest.mark.costly("jax", "tensorflow")
+NEW_ON_PYTORCH = pytest.mark.skipif(
+    BACKEND == "torch" and not at_least("keras", "3.16"),
+    reason="Keras itself raises for these arguments on PyTorch",
+)
+
+
 def costly(*case):
-    return pytest.param(*case, marks=pytest.mark.costly("jax", "tensorflow"))
+    return pytest.param(*case, marks=COSTLY)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +84,8 @@ def costly(*case):
         (ops.matmul, [(2, 1, 3, 4), (5, 4, 6)]),
         costly(ops.matmul, [(4,), (2, 4, 3)]),
         (lambda a, b: a @ b, [(2, 3, 4), (4, 5)]),
-        costly(ops.dot, [(2, 3, 4), (5, 4, 6)]),
+        costly(ops.dot, [(2, 3, 4), (4, 6)]),
+        pytest.param(ops.dot, [(2, 3, 4), (5, 4, 6)], marks=[COSTLY, NEW_ON_PYTORCH]),
         costly(ops.inner, [(2, 4), (3, 4)]),
         (lambda a, b: ops.tensordot(a, b, ([0, -1], [1, 0])), [(2, 3, 4), (4, 2, 5)]),
         costly(lambda a, b: ops.tensordot(a, b), [(2, 3, 4), (3, 4, 5)]),
@@ -192,12 +201,13 @@ MASK = np.random.default_rng(0).random((2, 1, 3, 5)) < 0.7
 @pytest.mark.parametrize(
     ("key_heads", "options"),
     [
-        (2, {"mask": MASK}),
+        pytest.param(2, {"mask": MASK}, marks=NEW_ON_PYTORCH),
+        costly(4, {"mask": MASK}),
         costly(4, {"is_causal": True, "scale": 0.3}),
         pytest.param(
             1, {}, marks=[pytest.mark.backends("jax", "torch"), pytest.mark.costly("jax")]
         ),
-        costly(4, {"bias": normal((2, 4, 3, 5))[0]}),
+        pytest.param(4, {"bias": normal((2, 4, 3, 5))[0]}, marks=[COSTLY, NEW_ON_PYTORCH]),
     ],
 )
 def test_fused_attention(key_heads, options):
