@@ -108,7 +108,7 @@ def varying_alike(values: Sequence[jax.Array]) -> list[jax.Array]:
         elif hasattr(jax.lax, "pcast"):
             marked.append(jax.lax.pcast(value, missing, to="varying"))
         else:  # As in older releases of JAX.
-            marked.append(jax.lax.pvary(value, missing))
+            marked.append(jax.lax.pvary(value, missing))  # type: ignore[attr-defined]
     return marked
 
 
