@@ -53,7 +53,8 @@ def test_it_needs_no_loss_scale_and_ignores_autocast(loss):
 
 
 def test_a_backward_pass_under_autocast():
-    model = full_range(overflowing())
+    one_output = nn.Linear(16, 1).requires_grad_(False)
+    model = full_range(nn.Sequential(nn.Linear(16, 16), one_output))
     with torch.autocast(DEVICE, torch.float16):
         actual = gradient(model)
     assert torch.equal(actual, gradient(model))

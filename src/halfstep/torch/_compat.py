@@ -81,7 +81,7 @@ def autocast_for(model: nn.Module, dtype: torch.dtype) -> torch.autocast:
 def autocast_off(device: str) -> contextlib.AbstractContextManager[object]:
     """A block with autocast off, which costs next to nothing if it is off already."""
     # A graph that is being traced may be run under autocast later.
-    if torch.is_autocast_enabled(device) or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()
 

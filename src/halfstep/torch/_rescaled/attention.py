@@ -104,7 +104,7 @@ def _for_queries(of_keys: Tensor, settings: _Settings) -> Tensor:
 
 def _by_key_head(of_queries: Tensor, settings: _Settings) -> Tensor:
     """The rows of all the heads that share a head of keys, as if they were one head."""
-    return of_queries.unflatten(1, (-1, settings.group)).flatten(2, 3)
+    return torch.unflatten(of_queries, 1, (-1, settings.group)).flatten(2, 3)
 
 
 def _fused(

@@ -23,7 +23,9 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias` in float32, from float16 products. Both have two or more dimensions."""
     is_outer_product = left.shape[-1] == 1  # It sums nothing, and often gives angles.
     if is_outer_product or left.numel() == 0 or right.numel() == 0:
-        result = left.float() @ right.float()
+        # A backward pass may run under autocast.
+        with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
+            result = left.float() @ right.float()
         return result if bias is None else result + bias
     needs_gradient = left.requires_grad or right.requires_grad
     if not (torch.is_grad_enabled() and needs_gradient):
