@@ -121,7 +121,7 @@ def _along_channels(values: Tensor, like: Tensor) -> Tensor:
 
 def _by_group(kernel: Tensor, geometry: _Geometry) -> Tensor:
     """With dimensions for the groups, the result's channels and the image's, then the window."""
-    return kernel.unflatten(0, (geometry.groups, -1))
+    return torch.unflatten(kernel, 0, (geometry.groups, -1))
 
 
 def _by_sample(tensor: Tensor, wanted: str, geometry: _Geometry) -> Narrowed:
