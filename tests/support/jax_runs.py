@@ -50,7 +50,10 @@ def loss_of_branches(params, batch, key=None):
         inputs = jnp.tile(x[:, columns], (1, 2))
         halves = jnp.tile(kernel / 2, (2, 1))
         with jax.named_scope(name):
-            product = inputs @ halves
+            if name == "first":  # The contract wants a branch that cannot be rescaled.
+                product = jax.lax.ragged_dot(inputs, halves[None], jnp.array([len(inputs)]))
+            else:
+                product = inputs @ halves
         out = out + product
     return jnp.mean(weight * (out - y)[:, 0] ** 2)
 
