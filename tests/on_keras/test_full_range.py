@@ -171,7 +171,9 @@ def test_it_trains_when_its_layers_are_recomputed():
     wanted = trained(under("float32"))
     with keras.RematScope("list_of_layers", layer_names=["up", "last"]):
         model = under("mixed_float16")
-    assert error(trained(full_range(model)), wanted) < 5e-3
+    # In a TensorFlow graph, Keras itself cannot recompute a layer that takes `training`.
+    run_eagerly = keras.backend.backend() == "tensorflow"
+    assert error(trained(full_range(model), run_eagerly=run_eagerly), wanted) < 5e-3
 
 
 @pytest.mark.costly("jax", "tensorflow")
