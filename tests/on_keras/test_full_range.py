@@ -292,6 +292,23 @@ def test_copies_are_rescaled_under_any_global_policy(make, policy):
         assert_same_bits([outputs(other)], [outputs(model)])
 
 
+@pytest.mark.costly("jax", "tensorflow")
+@pytest.mark.parametrize("make", [sequential, functional, subclassed])
+@pytest.mark.parametrize("compiled_first", [True, False])
+def test_a_file_resumes_with_its_optimizers_slots(make, compiled_first, tmp_path):
+    model = under("mixed_float16", make)
+    if compiled_first:
+        model.compile("adam", "mse")
+    full_range(model)
+    if not compiled_first:
+        model.compile("adam", "mse")
+    model.train_on_batch(X, Y)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded.optimizer) is type(model.optimizer)
+    assert_same_bits([trained(loaded)], [trained(model)])
+
+
 def test_layers_with_parts_or_their_own_from_config_load_rescaled(tmp_path):
     def make():
         inputs = keras.Input((2, 4))

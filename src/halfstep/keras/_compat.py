@@ -390,6 +390,11 @@ def save_with(model: Model, optimizer: keras.Optimizer) -> None:
     model._compile_config.config["optimizer"] = optimizer
 
 
+def save_without_loss_scale(model: Model) -> None:
+    """Have files keep `compile` from wrapping the optimizer."""
+    model._compile_config.config["auto_scale_loss"] = False
+
+
 def is_being_serialized(layer: Layer) -> bool:
     """Whether a call of `keras.saving.serialize_keras_object(layer)` is under way, at any depth.
 
@@ -413,6 +418,19 @@ def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None
         listener(model, config)
 
     Model.compile_from_config = compile_from_config
+
+
+def before_get_compile_config(listener: Callable[[Model], None]) -> None:
+    """Patch every model, for good: one that is made of treated layers has no hooks of its own."""
+    original = Model.get_compile_config
+
+    @functools.wraps(original)
+    def get_compile_config(model: Model) -> Stored:
+        if model.compiled and hasattr(model, "_compile_config"):
+            listener(model)
+        return original(model)
+
+    Model.get_compile_config = get_compile_config
 
 
 def around_policy_serialization(

@@ -156,6 +156,21 @@ def _treat_new_graph(model: keras.Model) -> None:
         hook(model)
 
 
+def _save_loss_scaling(model: keras.Model) -> None:
+    """Have a treated model's file say whether its optimizer is wrapped.
+
+    Loading would go by the name of the model's policy, which a treatment changes. With another
+    wrapping than it was saved with, the optimizer would lose its slots.
+    """
+    if all(of(layer) == Treatment.AS_IT_IS for layer in _compat.all_layers(model)):
+        return
+    if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+        _compat.save_with(model, model.optimizer)
+    elif not _layers.is_custom(model):  # A `compile` of its own may not take the argument.
+        _compat.save_without_loss_scale(model)
+
+
 _compat.around_policy_serialization(_write_mark, _read_mark)
 _compat.after_layer_init(_treat_new_layer)
 _compat.after_model_build(_treat_new_graph)
+_compat.before_get_compile_config(_save_loss_scaling)
