@@ -113,6 +113,30 @@ def test_a_mode_sees_the_parts_of_our_copy_of_multi_head_attention():
     assert torch.equal(result, layer(x, x, x)[0])
 
 
+def test_views_are_told_from_copies():
+    x = torch.ones(2, 2)
+    assert _compat.base_of(x.diagonal()) is x
+    with torch.inference_mode():
+        y = torch.ones(2, 2)
+        assert _compat.share_memory(y.reshape(4), y)
+        assert not _compat.share_memory(y.T.reshape(4), y)
+
+
+def test_a_node_knows_its_autograd_function():
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    result = Copy.apply(torch.ones(1, requires_grad=True))
+    assert _compat.is_backward_of(result.grad_fn, Copy)
+    assert not _compat.is_backward_of(result.sin().grad_fn, Copy)
+
+
+def test_autocast_is_noticed():
+    with torch.autocast("cpu"):
+        assert _compat.is_autocast_on()
+    assert not _compat.is_autocast_on()
+
+
 def test_a_transform_is_noticed():
     seen = []
     torch.func.vmap(lambda x: seen.append(_compat.is_transforming()) or x)(torch.ones(1))

@@ -86,6 +86,21 @@ def autocast_off(device: str) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
+def is_autocast_on() -> bool:
+    """On any type of device."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def share_memory(tensor: Tensor, other: Tensor) -> bool:
+    """Unlike `base_of`, this also knows the views that are made in inference mode."""
+    return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
+
+
 def innermost_function_mode() -> object:
     """The `TorchFunctionMode` that would see the next operation first, or `None`."""
     return torch.overrides._get_current_function_mode()
@@ -345,6 +360,11 @@ def leave_fused_path(module: nn.Module) -> None:
         module.activation_relu_or_gelu = 0
     elif isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False
+
+
+def is_backward_of(node: object, function: type) -> bool:
+    """Whether a node of the graph comes from that subclass of `torch.autograd.Function`."""
+    return getattr(node, "_forward_cls", None) is function
 
 
 def is_in_backward() -> bool:

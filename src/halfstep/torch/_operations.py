@@ -12,8 +12,8 @@ from halfstep.diagnosis.trace import Trace
 from halfstep.integrations import bitsandbytes
 from halfstep.torch import _compat, _treated
 from halfstep.torch._batches import arrays_in, map_arrays
+from halfstep.torch._halves import HALVES
 from halfstep.torch._multiply_adds import multiply_adds
-from halfstep.torch._widening import HALVES
 
 # What a seed gives can depend on the dtype, so these draw in float32 in both passes.
 _DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal", "native_dropout"}

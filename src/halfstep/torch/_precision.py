@@ -13,8 +13,8 @@ from halfstep.diagnosis.trace import ROOT
 from halfstep.integrations import diffusers, offloading, peft, transformers
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _compat, _layers, _repair
+from halfstep.torch._halves import HALVES
 from halfstep.torch._repair import AutocastForward, NormForward
-from halfstep.torch._widening import HALVES
 
 _IN_CONFIG = "halfstep_plan"
 _FUSED_PATH = ("activation_relu_or_gelu", "use_nested_tensor")

@@ -19,7 +19,8 @@ from halfstep.diagnosis.plan import Treatment
 from halfstep.integrations import bitsandbytes, offloading
 from halfstep.torch import _compat, _treated, _widening
 from halfstep.torch._batches import arrays_in, map_arrays
-from halfstep.torch._widening import HALVES, Untreated
+from halfstep.torch._halves import HALVES, Copies, is_half
+from halfstep.torch._widening import Untreated
 
 _PINNED = "_halfstep_float32"
 _RESCALED = "_halfstep_rescaled"
@@ -37,10 +38,17 @@ OVERRIDES = (
 _REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
 
 
-def _widened_inputs(inputs: Any) -> Any:
+def _widened_inputs(inputs: Any, copies: Copies) -> Any:
     if torch.compiler.is_compiling():  # It cannot trace `map_arrays`, which opens any container.
-        return _widening.widened(inputs)
-    return map_arrays(_widening.widened, inputs)
+        return copies.of(inputs)
+    return map_arrays(copies.of, inputs)
+
+
+def _widened_result(result: Any) -> Any:
+    """A weight, or a view of one, would show its true dtype to the caller."""
+    if type(result) is tuple:
+        return tuple([_widened_result(item) for item in result])
+    return result.float() if is_half(result) else result
 
 
 class _Forward:
@@ -130,11 +138,15 @@ class TreatedForward(_Forward):
             return self._in_half_precision(error, args, kwargs)
 
     def _treated(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        copies = Copies()
         with Untreated():
-            args, kwargs = _widened_inputs((args, kwargs))
+            args, kwargs = _widened_inputs((args, kwargs), copies)
             _widen_statistics(self.module)
         code = self._dequantizing if self.is_quantized else self._original
-        return _treated.run(code, self._is_rescaled(), *args, **kwargs)
+        result = _treated.run(code, self._is_rescaled(), *args, **kwargs)
+        with Untreated():
+            copies.store_changes(written=[])
+            return _widened_result(result)
 
     @torch.compiler.disable  # The compiler cannot trace bitsandbytes' classes of weights.
     def _dequantizing(self, x: Tensor) -> Tensor:
@@ -294,15 +306,15 @@ def _treat_alone(module: nn.Module, treatment: Treatment) -> None:
 
 def _call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Stands in for what runs the hooks and `forward`. Moving weights needs true dtypes."""
-    moves_weights = (
-        offloading.is_hooked(module)
-        or _compat.is_fully_sharded(module)
-        or _compat.is_wrapper(module)
-    )
-    if not moves_weights or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not _moves_weights(module):
         return _compat.call(module, *args, **kwargs)
     with _treated.as_written():
         return _compat.call(module, *args, **kwargs)
+
+
+def _moves_weights(module: nn.Module) -> bool:
+    is_distributed = _compat.is_fully_sharded(module) or _compat.is_wrapper(module)
+    return is_distributed or offloading.is_hooked(module)
 
 
 def _convert_but_keep_wide(

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from halfstep._errors import is_out_of_memory
-from halfstep.torch import _compat, _widening
+from halfstep.torch import _compat
 from halfstep.torch._batches import map_arrays
+from halfstep.torch._halves import Copies, widened
 from halfstep.torch._rescaled import scales
 from halfstep.torch._widening import Untreated, Widening
 
@@ -98,14 +100,37 @@ def _checkpoint_frame(
 def _apply_custom_function(
     apply: Callable[..., object], cls: type, *args: Any, **kwargs: Any
 ) -> Any:
-    """Its backward pass runs outside the treatment, so what it saves has to be float32."""
-    if not isinstance(_compat.innermost_function_mode(), Widening):
+    """It is given float32, so that is what it saves. Its backward pass is treated too."""
+    mode = _compat.innermost_function_mode()
+    if not isinstance(mode, Widening):
         return apply(cls, *args, **kwargs)
-    if cls is torch.utils.checkpoint.CheckpointFunction:
+    is_checkpoint = cls is torch.utils.checkpoint.CheckpointFunction
+    if is_checkpoint:
         args = (_under_this_treatment(args[0]), *args[1:])
+    copies = Copies()
     with Untreated():
-        args = tuple(_widening.widened(x) if isinstance(x, Tensor) else x for x in args)
-    return apply(cls, *args, **kwargs)
+        args = tuple(copies.of(x) if isinstance(x, Tensor) else x for x in args)
+    result = apply(cls, *args, **kwargs)
+    with Untreated():
+        copies.store_changes(written=[])
+        node = None if is_checkpoint else _node_of(result, cls)
+    if node is not None:
+        _treat_backward_pass(node, mode.rescaled)
+    return result
+
+
+def _node_of(result: object, cls: type) -> Node | None:
+    """What runs the backward pass of the autograd function that gave this result."""
+    for output in result if isinstance(result, tuple) else [result]:
+        if isinstance(output, Tensor) and _compat.is_backward_of(output.grad_fn, cls):
+            return output.grad_fn
+    return None
+
+
+def _treat_backward_pass(node: Node, rescaled: bool) -> None:
+    """After an exception, autograd itself puts the thread's modes back."""
+    node.register_prehook(lambda _: _compat.resume_function_mode(Widening(rescaled)))
+    node.register_hook(lambda *_: _compat.leave_function_mode())
 
 
 def may_want_half_precision(error: Exception, module: nn.Module) -> bool:
@@ -135,4 +160,4 @@ def run_in_float16(code: Callable[..., object], /, *args: object, **kwargs: obje
 
     with as_written():
         args, kwargs = map_arrays(narrow, (args, kwargs))
-        return map_arrays(_widening.widened, code(*args, **kwargs))
+        return map_arrays(widened, code(*args, **kwargs))

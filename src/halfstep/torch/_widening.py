@@ -7,6 +7,7 @@ Casts to half precision give float32. Products go to their rescaled stand-ins, i
 
 import contextlib
 import contextvars
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,46 +16,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from halfstep.torch import _compat
-from halfstep.torch._rescaled import functions, matmul
+from halfstep.torch import _compat, _halves
+from halfstep.torch._halves import HALVES
+from halfstep.torch._rescaled import functions, matmul, scales
 
-HALVES = (torch.float16, torch.bfloat16)
-
-# These compute nothing, so a weight that passes through them need not be copied.
-_VIEWS = frozenset(
-    {"__getitem__", "__iter__", "chunk", "contiguous", "detach", "expand", "expand_as", "flatten"}
-    | {"gather", "index_select", "moveaxis", "movedim", "narrow", "permute", "reshape"}
-    | {"reshape_as", "select", "split", "squeeze", "swapaxes", "t", "transpose", "unbind"}
-    | {"unflatten", "unsqueeze", "view", "view_as"}
-)
-_QUERIES = frozenset(
-    {"__get__", "__set__", "__hash__", "__len__", "__repr__", "backward", "dim", "element_size"}
-    | {"get_device", "grad", "is_complex", "is_contiguous", "is_floating_point", "ndimension"}
-    | {"nelement", "numel", "register_hook", "requires_grad_", "retain_grad", "size"}
-    | {"storage_offset", "stride", "untyped_storage"}
-)
-_AS_THEY_ARE = _VIEWS | _QUERIES | {"copy_", "detach_", "record_stream"}
-_ASSIGNMENTS = frozenset(
-    {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
-)
-_NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
+_GIVE_AWAY_MEMORY = ("data_ptr", "numpy", "__array__", "__dlpack__")
 
 _is_quiet = contextvars.ContextVar("is_quiet", default=False)
-
-
-def widened(x: Any) -> Any:
-    """An operation's argument, with float32 for each tensor and dtype in half precision."""
-    if isinstance(x, Tensor):
-        return x.float() if x.dtype in HALVES else x
-    if isinstance(x, torch.dtype):
-        return torch.float32 if x in HALVES else x
-    if type(x) is tuple:
-        return tuple([widened(item) for item in x])
-    if type(x) is list:
-        return [widened(item) for item in x]
-    if type(x) is dict:
-        return {key: widened(item) for key, item in x.items()}
-    return x
 
 
 @contextlib.contextmanager
@@ -79,6 +47,7 @@ class Widening(TorchFunctionMode):
     def __init__(self, rescaled: bool) -> None:
         super().__init__()
         self.rescaled = rescaled
+        self._copies_for_kernels: dict[object, Tensor] = {}
 
     def __torch_function__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -89,9 +58,6 @@ class Widening(TorchFunctionMode):
             _treat_graph_only_once()
             if name == "unflatten":  # The compiler cannot trace the method of that name.
                 func = torch.unflatten
-        if name in _AS_THEY_ARE:
-            result = func(*args, **kwargs)
-            return widened(result) if isinstance(result, torch.dtype) else result
         if name in functions.STAND_INS:
             return self._product(name, func, args, kwargs)
         if name == "multi_head_attention_forward":
@@ -99,17 +65,32 @@ class Widening(TorchFunctionMode):
                 return _compat.multi_head_attention(*args, **kwargs)
         if name in functions.WITHOUT_STAND_IN and self.rescaled:
             _tell_of_float32(f"`{name}`")
-        return _in_float32(name, func, args, kwargs)
+        if torch.compiler.is_compiling():
+            return _halves.call(name, func, args, kwargs)
+        return self._eagerly(name, func, args, kwargs)
+
+    def _eagerly(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
+        """Any operation but a product, with the care that only eager code needs."""
+        if name in _GIVE_AWAY_MEMORY or _halves.writes_in_place(name):
+            scales.forget_shared()
+        if name == "data_ptr" and _halves.is_half(args[0]):
+            return _halves.address_of_copy(args[0], self._copies_for_kernels)
+        if name == "register_hook":
+            return func(args[0], functools.partial(_call_hook, *args[1:], *kwargs.values()))
+        if not _compat.is_autocast_on():
+            return _halves.call(name, func, args, kwargs)
+        # The model's own code has turned it on again.
+        with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
+            return _halves.call(name, func, args, kwargs)
 
     def _product(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
-        # The model's own code may have turned autocast on again.
         with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
             if self.rescaled and _can_rescale(name, args, kwargs):
                 given = {key: value for key, value in kwargs.items() if key != "out"}
                 return functions.STAND_INS[name](*args, **given)
             if name == "linear" and _has_frozen_half_weight(args):
                 return _linear_without_copy(*args, **kwargs)
-            return _in_float32(name, func, args, kwargs)
+            return _halves.call(name, func, args, kwargs)
 
 
 class Untreated:
@@ -139,47 +120,12 @@ def _name_of(func: Callable[..., object]) -> str:
     return func.__name__
 
 
-def _is_half(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dtype in HALVES
-
-
-def _in_float32(name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
-    """Any operation but a rescaled product."""
-    first = args[0] if args else None
-    if name in ("half", "bfloat16"):
-        return args[0].float()
-    if name == "embedding":  # Only the rows that are looked up are widened.
-        return widened(func(*args, **kwargs))
-    if name == "data_ptr" and _is_half(first):  # Its kernel was told that the tensor is float32.
-        raise TypeError("A kernel of its own reads the memory of a half-precision weight.")
-    writes_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-    if writes_in_place and _is_half(first):
-        return _write_through(func, args, kwargs)
-    if _is_half(kwargs.get("out")):
-        others = {key: value for key, value in kwargs.items() if key != "out"}
-        return kwargs["out"].copy_(func(*widened(args), **widened(others)))
-    wide_args = widened(args)
-    result = func(*wide_args, **widened(kwargs))
-    if name in _NORMS_WITH_STATISTICS:
-        _store_statistics(args[1:3], wide_args[1:3], kwargs)
-    return result
-
-
-def _write_through(func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
-    """Change a float32 copy, and store that in the half-precision tensor."""
-    wide_args = widened(args)
-    result = func(*wide_args, **widened(kwargs))
-    args[0].copy_(wide_args[0])
-    return None if result is None else args[0]
-
-
-def _store_statistics(stored: tuple[Any, ...], updated: tuple[Any, ...], kwargs: Any) -> None:
-    """A norm updates its statistics in place, and was given copies of those in half precision."""
-    if not (kwargs.get("training") or kwargs.get("use_input_stats")):
-        return
-    for old, new in zip(stored, updated, strict=True):
-        if old is not new:
-            old.data.copy_(new)
+def _call_hook(hook: Callable[[Tensor], object], gradient: Tensor) -> object:
+    """It runs in the backward pass, and may use weights that are stored in half precision."""
+    if gradient is None or gradient.dtype != torch.float32:
+        return hook(gradient)
+    with Widening(rescaled=False):
+        return hook(gradient)
 
 
 def _tell_of_float32(what: str) -> None:

@@ -62,6 +62,10 @@ def attend(
 ) -> Tensor:
     """Stands in for `scaled_dot_product_attention`."""
     group = query.shape[-3] // key.shape[-3] if enable_gqa else 1
+    if enable_gqa and value.shape[-3] != key.shape[-3]:
+        key = key.repeat_interleave(group, -3)
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+        group = 1
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     settings = _Settings(dropout_p, is_causal, scale, group)
     if _can_fuse(query, key, value, attn_mask, settings):
@@ -125,13 +129,13 @@ def _fused(
     *narrowed, token = _Enter.apply(query, key, value, divisors, head_scales, settings)
     result = functional.scaled_dot_product_attention(
         narrowed[0],
-        narrowed[1],
-        narrowed[2],
+        # Where there is no FlashAttention, as on a T4, `enable_gqa` would mean float32.
+        _for_queries(narrowed[1], settings),
+        _for_queries(narrowed[2], settings),
         narrow_mask,
         settings.dropout,
         settings.is_causal,
         scale=settings.scale,
-        enable_gqa=settings.group > 1,
     )
     links = [scales.link_to(operand) for operand in (query, key, value)]
     detached = [operand.detach() for operand in narrowed]

@@ -106,6 +106,13 @@ def shared(tensor: Tensor, name: str, make: Callable[[Tensor], T]) -> T:
     return known[key]
 
 
+def forget_shared() -> None:
+    """For a write that a tensor's version may miss, as one through `.data` or by a kernel."""
+    table = _shared.get()
+    if table:
+        table.clear()
+
+
 def kept(weight: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
     """`make(weight)`, which is kept from pass to pass until the weight is written to."""
     notes = None if torch.compiler.is_compiling() else arrays.notes_until_written(weight)
