@@ -132,6 +132,35 @@ def test_a_quantized_base_stays_quantized_and_multiplies_in_float16(bits):
     assert model.eval()(**batch()).loss.isfinite()
 
 
+def healthy_4_bit_model(**settings):
+    torch.manual_seed(0)
+    sizes = zoo.CAUSAL | {"hidden_size": 64, "num_hidden_layers": 1}
+    return zoo.quantized(zoo.tiny("LlamaForCausalLM", **sizes)(), 4, **settings)
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.float16, torch.bfloat16])
+def test_a_quantized_model_is_diagnosed_with_no_loss_however_its_codes_are_stored(storage):
+    model = healthy_4_bit_model(bnb_4bit_quant_storage=storage)
+    ids = batch()["input_ids"]
+    before = model(ids).logits
+    assert diagnose(model, ids).verdict.startswith("Healthy")
+    assert torch.equal(model(ids).logits, before)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="Only the CPU's kernel has this format")
+@pytest.mark.parametrize("nested", [True, False])
+def test_weights_that_an_evaluation_has_repacked_for_the_cpu(nested):
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu
+
+    model = healthy_4_bit_model(bnb_4bit_use_double_quant=nested)
+    ids = batch()["input_ids"]
+    expected = model(ids).logits
+    for weight in model.parameters():
+        if hasattr(weight, "quant_state"):
+            weight.data, _ = _convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    assert distance(full_range(model)(ids).logits, expected) < 0.01
+
+
 def test_qlora_is_healed_once_and_then_evaluates(tmp_path):
     import transformers
 

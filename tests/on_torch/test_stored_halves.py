@@ -180,6 +180,26 @@ def test_an_error_in_a_backward_pass_leaves_no_treatment_behind():
     assert torch.ones(1).half().dtype == torch.float16
 
 
+def test_containers_among_the_arguments_are_the_callers_own():
+    def remember(model, cache):
+        cache["keys"].append(model.first(cache["keys"][0]))
+        cache["count"] += 1
+
+    cache = {"keys": [torch.ones(8, dtype=torch.float16)], "count": 1}
+    full_range(Model(remember))(cache)
+    assert (len(cache["keys"]), cache["count"]) == (2, 2)
+
+
+def test_an_input_that_is_given_twice_is_one_tensor_with_its_attributes():
+    class Compare(nn.Module):
+        def forward(self, query, key):
+            return query is key, query.tag
+
+    x = torch.ones(2, dtype=torch.float16)
+    x.tag = "mine"
+    assert full_range(Compare())(x, key=x) == (True, "mine")
+
+
 def test_a_write_to_an_argument_reaches_the_caller():
     state = torch.zeros(8, dtype=torch.float16)
     full_range(Model(lambda model, state: state.add_(1)))(state)

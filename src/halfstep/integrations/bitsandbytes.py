@@ -32,6 +32,11 @@ def is_linear(module: nn.Module) -> bool:
     return _is_a(module, "Linear4bit") or _is_a(module, "Linear8bitLt")
 
 
+def is_packed(weight: Tensor) -> bool:
+    """Whether it holds 4-bit codes. For FSDP they are stored as if they were floats."""
+    return getattr(weight, "quant_state", None) is not None
+
+
 def weight_maker(layer: Any) -> Callable[[], Tensor] | None:
     """A function that dequantizes the layer's weight. `None` if that is not stored quantized."""
     if _is_a(layer, "Linear4bit"):
@@ -52,6 +57,8 @@ def _of_4_bits(layer: Any) -> Callable[[], Tensor] | None:
     if getattr(state, "packing_format_for_cpu", False):  # Only its own CPU kernel reads that.
         unpack = functional._convert_weight_packed_for_cpu_inverse
         layer.weight.data, state = unpack(layer.weight.data, state)
+        if state.absmax.ndim == 2:  # It leaves the scales transposed, unless it quantizes them.
+            state.absmax = state.absmax.T.flatten().float()
     return functools.partial(functional.dequantize_4bit, layer.weight.data.view(-1, 1), state)
 
 

@@ -74,7 +74,19 @@ class Copies:
             return {key: self.of(item) for key, item in x.items()}
         return x
 
+    def of_argument(self, x: Any) -> Any:
+        """For code that may compute in place on its input. It may change a container as well."""
+        if not is_half(x):
+            return x
+        copy = self._copy(x)
+        if not torch.compiler.is_compiling():
+            vars(copy).update(vars(x) if type(x) is Tensor else {})
+        return copy
+
     def _copy(self, stored: Tensor) -> Tensor:
+        for known, copy in self.pairs:
+            if known is stored:
+                return copy
         if torch.compiler.is_compiling():
             copy = stored.float()
         else:
@@ -168,7 +180,7 @@ def writes_in_place(name: str) -> bool:
 def _written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that a function of that name changes. The compiler can notice no others."""
     target = args[0] if writes_in_place(name) and args else kwargs.get("out")
-    return list(target) if isinstance(target, list | tuple) else [target]
+    return list(target) if isinstance(target, (list, tuple)) else [target]
 
 
 def _store_statistics(copies: Copies, kwargs: dict[str, Any]) -> None:
@@ -185,7 +197,7 @@ def _widened_unless_view(result: Any, operands: list[Any]) -> object:
     if not is_half(result):
         return result
     if torch.compiler.is_compiling():
-        is_view = not any([isinstance(operand, Tensor | list) for operand in operands[1:]])
+        is_view = not any([isinstance(operand, (Tensor, list)) for operand in operands[1:]])
     else:
         is_view = _compat.share_memory(result, operands[0])
     return result if is_view else result.float()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan, Treatment
 from halfstep.diagnosis.trace import ROOT
-from halfstep.integrations import diffusers, offloading, peft, transformers
+from halfstep.integrations import bitsandbytes, diffusers, offloading, peft, transformers
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _compat, _layers, _repair
 from halfstep.torch._halves import HALVES
@@ -171,8 +171,21 @@ def tried(model: nn.Module, chosen: Mapping[nn.Module, Treatment], halved: bool)
         _treat(model, chosen)
         if halved:
             undo.enter_context(_stand_ins(model))
-            model.half()
+            _halve(model)
         yield
+
+
+def _halve(model: nn.Module) -> None:
+    """Transformers refuses `.half()` on a quantized model, whose packed weights it would spoil."""
+    if not any(map(bitsandbytes.is_linear, model.modules())):
+        model.half()
+        return
+
+    def narrow(tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_floating_point()
+        return tensor.half() if is_plain else tensor
+
+    getattr(model, _compat.CONVERT)(narrow)
 
 
 @contextlib.contextmanager

@@ -139,7 +139,8 @@ class ModelProbe(Probe):
             weights = module.named_parameters(recurse=recurse)
             buffers = module.named_buffers(recurse=recurse)
             for name, tensor in (*weights, *buffers):
-                if tensor.is_floating_point() and id(tensor) not in seen:
+                is_float = tensor.is_floating_point() and not bitsandbytes.is_packed(tensor)
+                if is_float and id(tensor) not in seen:
                     seen.add(id(tensor))
                     yield path, name, tensor
 

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from halfstep.diagnosis.plan import Treatment
 from halfstep.integrations import bitsandbytes, offloading
 from halfstep.torch import _compat, _treated, _widening
-from halfstep.torch._batches import arrays_in, map_arrays
+from halfstep.torch._batches import arrays_in
 from halfstep.torch._halves import HALVES, Copies, is_half
-from halfstep.torch._widening import Untreated
+from halfstep.torch._widening import Untreated, Widening
 
 _PINNED = "_halfstep_float32"
 _RESCALED = "_halfstep_rescaled"
@@ -36,12 +36,6 @@ OVERRIDES = (
 """The attributes that a repair may set on a module."""
 
 _REFUSALS = (AssertionError, RuntimeError, TypeError, ValueError)
-
-
-def _widened_inputs(inputs: Any, copies: Copies) -> Any:
-    if torch.compiler.is_compiling():  # It cannot trace `map_arrays`, which opens any container.
-        return copies.of(inputs)
-    return map_arrays(copies.of, inputs)
 
 
 def _widened_result(result: Any) -> Any:
@@ -139,8 +133,11 @@ class TreatedForward(_Forward):
 
     def _treated(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         copies = Copies()
+        is_nested = isinstance(_compat.innermost_function_mode(), Widening)
         with Untreated():
-            args, kwargs = _widened_inputs((args, kwargs), copies)
+            if not is_nested:
+                args = tuple([copies.of_argument(x) for x in args])
+                kwargs = {name: copies.of_argument(x) for name, x in kwargs.items()}
             _widen_statistics(self.module)
         code = self._dequantizing if self.is_quantized else self._original
         result = _treated.run(code, self._is_rescaled(), *args, **kwargs)

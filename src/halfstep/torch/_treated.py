@@ -109,7 +109,7 @@ def _apply_custom_function(
         args = (_under_this_treatment(args[0]), *args[1:])
     copies = Copies()
     with Untreated():
-        args = tuple(copies.of(x) if isinstance(x, Tensor) else x for x in args)
+        args = tuple(copies.of_argument(x) for x in args)
     result = apply(cls, *args, **kwargs)
     with Untreated():
         copies.store_changes(written=[])

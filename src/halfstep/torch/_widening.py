@@ -168,7 +168,7 @@ def _can_rescale(name: str, args: tuple[Any, ...], kwargs: Any) -> bool:
 def _tensors_in(values: list[Any]) -> list[Tensor]:
     tensors = []
     for value in values:
-        items = value if isinstance(value, list | tuple) else [value]
+        items = value if isinstance(value, (list, tuple)) else [value]
         tensors += [item for item in items if isinstance(item, Tensor)]
     return tensors
 

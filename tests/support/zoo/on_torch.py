@@ -83,7 +83,9 @@ def with_lora(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     return model
 
 
-def quantized(model: nn.Module, bits: int, dtype: torch.dtype = torch.float16) -> nn.Module:
+def quantized(
+    model: nn.Module, bits: int, dtype: torch.dtype = torch.float16, **settings: Any
+) -> nn.Module:
     """The language model as Transformers loads it with bitsandbytes."""
     import transformers
 
@@ -92,6 +94,7 @@ def quantized(model: nn.Module, bits: int, dtype: torch.dtype = torch.float16) -
         load_in_8bit=bits == 8,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
+        **settings,
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         model.half().save_pretrained(folder)

@@ -27,8 +27,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
             result = left.float() @ right.float()
         return result if bias is None else result + bias
-    needs_gradient = left.requires_grad or right.requires_grad
-    if not (torch.is_grad_enabled() and needs_gradient):
+    if not (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)):
         return _multiply(left, right, bias)
     if left is right:  # The compiler refuses a function that is given one tensor twice.
         right = right.view_as(right)
