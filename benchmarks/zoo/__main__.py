@@ -29,13 +29,18 @@ def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
     kind = (
         "at risk" if report.at_risk else "imprecise" if report.ok else next(failing, "near_limit")
     )
-    after = entry.error(entry.repair(model, report), wanted) if report.float32_layers else error
+    if report.float32_layers:
+        model = entry.repair(model, report)
+    after = entry.error(model, wanted) if report.float32_layers else error
+    share = entry.float16_share(model) or report.float16_share
+    with_full_range = entry.unscaled_error(entry.full_range(entry.build()), wanted)
     broken = error > BROKEN
     totals.update(
         {
             "models": 1,
             "broken": broken,
             "repaired to within 2%": broken and after < REPAIRED,
+            "within 2% with full_range": with_full_range < REPAIRED,
             'false "Healthy"': broken and says_healthy,
             'false "not a float16 problem"': kind == "float32_fails",
             "false alarms": error < REPAIRED and not (report.ok or report.at_risk),
@@ -45,7 +50,8 @@ def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
     yield from (
         (str(len(report.float32_layers)), _percent(after)) if report.float32_layers else ("", "")
     )
-    yield "" if report.float16_share is None else f"{report.float16_share:.0%}"
+    yield "" if share is None else f"{share:.0%}"
+    yield _percent(with_full_range)
     yield f"{seconds:.1f}"
 
 
@@ -59,10 +65,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a part of the models' names")
     args, totals = parser.parse_args(), collections.Counter[str]()
     os.environ.setdefault("KERAS_BACKEND", "torch")
-    print(
-        "| Model | Error | Verdict | Layers in the plan | Error, repaired | In float16 | Seconds |"
-    )
-    print("|---" * 7 + "|")
+    columns = ["Model", "Error", "Verdict", "Layers in the plan", "Error, repaired", "In float16"]
+    columns += ["Error, `full_range`", "Seconds"]
+    print(f"| {' | '.join(columns)} |")
+    print("|---" * len(columns) + "|")
     for group in args.groups:
         for entry in importlib.import_module(GROUPS[group]).ENTRIES:
             if args.only in entry.name:

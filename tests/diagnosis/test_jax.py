@@ -228,3 +228,14 @@ def test_a_trainers_loss_with_state_and_a_key():
         assert np.isfinite(repair(loss, report)(PARAMS, X * 2e3, **extras)).all()
     with pytest.raises(TypeError, match="state=state"):
         diagnose(PARAMS, X, loss)
+
+
+def test_a_rescaled_function_that_needs_more_digits_is_told_so():
+    def loss_fn(params, x):
+        return jnp.mean((jnp.sin(x @ params["angles"]) @ params["head"] - 1) ** 2)
+
+    rng = np.random.default_rng(0)
+    x, angles, head = jnp.float32(rng.normal(size=(3, 16, 16)))
+    report = diagnose({"angles": angles * 100, "head": head}, x, full_range(loss_fn))
+    assert "needs_digits" in [finding.kind for finding in report.findings]
+    assert diagnose({"angles": angles / 4, "head": head}, x, full_range(loss_fn)).ok

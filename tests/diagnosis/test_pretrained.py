@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from sklearn.datasets import load_sample_images
+from support.torch_products import Products
 
 import halfstep
 from examples import flan_t5, lora_flan_t5
@@ -37,10 +38,12 @@ def test_flan_t5_is_repaired_with_no_more_layers_than_transformers_lists():
     by_hand = [
         n for n, _ in model.named_modules() if n.split(".")[-1] in model._keep_in_fp32_modules
     ]
-    assert list(report.float32_layers) == by_hand
+    assert report.float32_layers == report.rescaled_layers == by_hand
     assert set() < set(report.culprits) < set(by_hand)
     halfstep.repair(model, report)
-    half_loss, half_grads = run(half=True, scale=1024.0)
+    with Products() as products:
+        half_loss, half_grads = run(half=True, scale=1024.0)
+    assert products.by_dtype[torch.float16] > 0.99 * products.by_dtype.total()
     assert half_loss == pytest.approx(loss, rel=0.01)
     assert (half_grads - grads).norm() < 0.01 * grads.norm()
     for pair in OTHER_SENTENCES:

@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
-from support.versions import needs
+from support.versions import COUNTS_STORAGE_USERS, needs
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
@@ -120,6 +120,15 @@ def test_views_are_told_from_copies():
         y = torch.ones(2, 2)
         assert _compat.share_memory(y.reshape(4), y)
         assert not _compat.share_memory(y.T.reshape(4), y)
+
+
+@COUNTS_STORAGE_USERS
+def test_a_tensor_owns_its_memory_until_there_is_a_view_of_it():
+    x = torch.ones(2)
+    assert _compat.owns_its_memory(x)
+    view = x.detach()
+    assert not _compat.owns_its_memory(x)
+    assert not _compat.owns_its_memory(view)
 
 
 def test_a_node_knows_its_autograd_function():

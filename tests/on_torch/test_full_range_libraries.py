@@ -18,6 +18,7 @@ from support.torch_range import (
     overflowing,
     stored_bytes,
 )
+from support.versions import COUNTS_STORAGE_USERS
 from support.zoo import on_torch as zoo
 from support.zoo.truth import REPAIRED, UNSEEN
 
@@ -58,6 +59,23 @@ def test_generate_gives_float32s_tokens(cache):
     expected = generate(gemma().float())
     assert generate(gemma()) != expected
     assert generate(full_range(gemma())) == expected
+
+
+@COUNTS_STORAGE_USERS
+def test_a_cache_that_was_made_in_float16_takes_large_values():
+    def logits(model):
+        import transformers
+
+        cache = transformers.StaticCache(model.config, 12)
+        cache.early_initialization(2, 2, 16, model.dtype, DEVICE)
+        with torch.no_grad():
+            return model(batch()["input_ids"][2:], past_key_values=cache).logits
+
+    def build():
+        torch.manual_seed(0)
+        return zoo.tiny("LlamaForCausalLM", {"0.self_attn.v_proj": 5e5}, **zoo.CAUSAL)().half()
+
+    assert distance(logits(full_range(build())), logits(build().float())) < 0.01
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -145,6 +163,17 @@ def test_a_quantized_model_is_diagnosed_with_no_loss_however_its_codes_are_store
     before = model(ids).logits
     assert diagnose(model, ids).verdict.startswith("Healthy")
     assert torch.equal(model(ids).logits, before)
+
+
+def test_dora_unpacks_codes_that_are_stored_as_floats():
+    import peft
+
+    def logits(storage):
+        model = healthy_4_bit_model(bnb_4bit_quant_storage=storage)
+        config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+        return full_range(peft.get_peft_model(model, config))(batch()["input_ids"]).logits
+
+    assert torch.equal(logits(torch.float16), logits(torch.uint8))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="Only the CPU's kernel has this format")

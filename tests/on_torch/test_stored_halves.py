@@ -6,6 +6,7 @@ import ctypes
 import pytest
 import torch
 from support.torch_device import DEVICE
+from support.versions import COUNTS_STORAGE_USERS
 from torch import nn
 from torch.nn import functional as F
 
@@ -47,7 +48,7 @@ def assert_like_float32(code, mode=torch.enable_grad):
     with mode():
         actual = outcome(full_range(model))
         torch.testing.assert_close(actual, outcome(reference), atol=0.02, rtol=0.01)
-    assert {tensor.dtype for tensor in (*model.parameters(), *model.buffers())} == {torch.float16}
+    assert {weight.dtype for weight in model.parameters()} == {torch.float16}
 
 
 class Accumulate(torch.autograd.Function):
@@ -110,6 +111,16 @@ def test_a_copy_of_a_weight_has_float32s_range(pick, mode):
         hidden = pick(model.table)
         hidden += model.first(x) * 1e6
         return F.layer_norm(hidden, (8,))
+
+    assert_like_float32(code, mode)
+
+
+@COUNTS_STORAGE_USERS
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_buffer_takes_values_that_float16_cannot_hold(mode):
+    def code(model, x):
+        model.mean[:4] = x[0, :4] * 1e6
+        return model.mean / 1e6
 
     assert_like_float32(code, mode)
 

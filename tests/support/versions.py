@@ -15,3 +15,5 @@ def needs(package, least, reason):
 
 
 READS_FIXTURES = needs("keras", "3.16", "Keras cannot load what a later Keras wrote")
+
+COUNTS_STORAGE_USERS = needs("torch", "2.8", "a build for CPUs cannot count a storage's users")

@@ -22,6 +22,11 @@ PRODUCTS = ("gemm_4bit", "gemv_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm")
 DEQUANTIZERS = ("dequantize_4bit", "dequantize_blockwise")
 
 
+def dequantizes(operator: str) -> bool:
+    """Whether that operator reads packed codes, which may be stored as if they were floats."""
+    return operator.partition(".")[0] in DEQUANTIZERS
+
+
 def _is_a(module: nn.Module, name: str) -> bool:
     classes = type(module).__mro__
     return any([cls.__name__ == name and cls.__module__.startswith(_PACKAGE) for cls in classes])

@@ -125,6 +125,13 @@ def is_rescaled(eqn: Equation) -> bool:
     return eqn.primitive.name.startswith(RESCALED_PREFIX)
 
 
+def are_all_rescaled(jaxpr: core.Jaxpr) -> bool:
+    """Whether the program has products, and each one that may be float16 is rescaled."""
+    products = [eqn for eqn in everywhere_in(jaxpr) if is_product(eqn)]
+    plain = [eqn for eqn in products if not is_rescaled(eqn)]
+    return len(plain) < len(products) and all(map(asks_for_float32, plain))
+
+
 def enclosing_names(name: str) -> list[str]:
     """The name of a layer or an operation, and each part of it up to a slash."""
     parts = name.split("/")

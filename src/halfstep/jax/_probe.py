@@ -14,7 +14,7 @@ from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight
-from halfstep.jax import _precision
+from halfstep.jax import _operations, _precision
 from halfstep.jax._precision import TO_TRY, Mixing
 from halfstep.jax._tracing import Split, Traced, path_name
 from halfstep.jax._watcher import LayerTree, Watcher, is_float_array, to_numpy
@@ -100,6 +100,7 @@ class ModelProbe(Probe):
 
         def watched_loss_fn(*args: PyTree, **kwargs: PyTree) -> PyTree:
             traced = Traced(self._loss_fn, args, kwargs)
+            self.has_full_range = _operations.are_all_rescaled(traced.closed.jaxpr)
             watcher = Watcher(self._tree, trace, mixing.dtype(traced), mixing.plan.treatments)
             return traced.finish(_precision.evaluate(traced, watcher))
 

@@ -101,6 +101,14 @@ def share_memory(tensor: Tensor, other: Tensor) -> bool:
     return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
 
 
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor has the same storage. Older builds for CPUs cannot tell."""
+    if not hasattr(torch._C, "_storage_Use_Count"):
+        return False
+    storage = tensor.untyped_storage()  # This object counts as a second user.
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def innermost_function_mode() -> object:
     """The `TorchFunctionMode` that would see the next operation first, or `None`."""
     return torch.overrides._get_current_function_mode()

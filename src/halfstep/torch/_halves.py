@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._arrays import torch as arrays
+from halfstep.integrations import bitsandbytes
 from halfstep.torch import _compat
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -141,12 +142,14 @@ def _store(stored: Tensor, copy: Tensor) -> None:
 
 def call(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     """Run one of PyTorch's functions with the result that it has on float32 tensors."""
+    if writes_in_place(name) and name not in _CHANGES_OF_LAYOUT and args:
+        _widen_state(args[0])
     if name == "view" and isinstance([*args, *kwargs.values()][-1], torch.dtype):
         return _reinterpreted(*args, **kwargs)
     if name in _AS_THEY_ARE:
         result = func(*args, **kwargs)
         return widened(result) if isinstance(result, torch.dtype) else result
-    if name in _LOOKUPS and "out" not in kwargs:
+    if (name in _LOOKUPS or bitsandbytes.dequantizes(name)) and "out" not in kwargs:
         return widened(func(*args, **kwargs))
     if name in _VIEWS_OR_COPIES:
         return _widened_unless_view(func(*args, **kwargs), [*args, *kwargs.values()])
@@ -157,6 +160,17 @@ def call(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if name == "element_size" and is_half(args[0]):
         return torch.float32.itemsize
     return _on_copies(name, func, args, kwargs)
+
+
+def _widen_state(target: Any) -> None:
+    """A cache or a buffer is about to take values that may not fit. Widen it for good, if we can.
+
+    A weight must not grow, and a tensor that shares its memory would be parted from the others.
+    """
+    if torch.compiler.is_compiling() or not is_half(target):
+        return
+    if type(target) is Tensor and not target.requires_grad and _compat.owns_its_memory(target):
+        target.data = target.float()
 
 
 def _on_copies(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -47,6 +47,9 @@ class JaxEntry(Entry):
         params, loss_fn = self.given()
         return halfstep.diagnose(params, batches, loss_fn)
 
+    def full_range(self, model: Function) -> Function:
+        return Function(model.params, halfstep.full_range(self.given().loss_fn))
+
     def repair(self, model: Function, report: halfstep.Report) -> Function:
         return Function(model.params, halfstep.repair(self.given().loss_fn, report))
 

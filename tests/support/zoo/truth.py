@@ -39,9 +39,9 @@ class Entry(abc.ABC):
     def full_range(self, model: Any) -> Any:
         return halfstep.full_range(model)
 
-    def float16_share(self, model: Any) -> float:
-        """Of the multiply-adds in both passes, by a count that does not use halfstep."""
-        raise NotImplementedError
+    def float16_share(self, model: Any) -> float | None:
+        """Of the multiply-adds in both passes, if the entry can count them without halfstep."""
+        return None
 
     def unscaled_error(self, model: Any, wanted: list[np.ndarray]) -> float:
         """Its largest distance from float32 on the unseen batches, with no loss scale."""
