@@ -1,6 +1,7 @@
 """The diagnosis of a model made of layers: screen it, compare its passes, search, and report."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from halfstep._errors import is_out_of_memory
@@ -189,7 +190,9 @@ class Analysis:
     def _check_digits(self) -> None:
         """Say so if a model that has float32's range is still far from float32."""
         result = self._unrepaired
-        if self._probe.has_full_range and result.works and result.error > CLOSE:
+        kinds = {origin.kind for each in result.comparisons for origin in each.failures}
+        is_finite = kinds <= {"wrong_values"} and math.isfinite(result.error)
+        if self._probe.has_full_range and is_finite and result.error > CLOSE:
             what = "gradients" if self._probe.has_loss else "outputs"
             detail = f"All of it is rescaled, and its {what} are {result.error:.1%} from float32's."
             self._findings.add("needs_digits", None, detail)
