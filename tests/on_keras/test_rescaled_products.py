@@ -312,6 +312,11 @@ def test_positions_times_frequencies_and_integers_keep_their_digits():
     positions, frequencies = np.float32([[4097, 70001]]), np.float32([0.999, 0.31])
     outer = halfstep.full_range(Calls(einsum("bi,j->bij")))(positions, frequencies)
     assert error(ops.convert_to_numpy(outer), positions[..., None] * frequencies) < 1e-7
+    dense = layers.Dense(2, use_bias=False)
+    dense.build((2, 1))
+    dense.set_weights([frequencies[None]])
+    learned = halfstep.full_range(dense)(positions.T)
+    assert error(ops.convert_to_numpy(learned), positions.T * frequencies) < 1e-7
     whole = halfstep.full_range(Calls(ops.matmul))(np.int32([[4097, 1]]), np.int32([[3], [1]]))
     assert ops.convert_to_numpy(whole).tolist() == [[12292]]
 

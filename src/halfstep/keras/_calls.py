@@ -73,8 +73,7 @@ class _Contraction(ProductCall):
         if len(self.operands) < 2 or not self._has_one_meaning():
             return False
         # An outer product has no time to gain, and positions times frequencies need every digit.
-        has_weight = any(isinstance(operand, keras.Variable) for operand in self.operands)
-        return has_weight or self._adds_up()
+        return self._adds_up()
 
     def _has_one_meaning(self) -> bool:
         """On TensorFlow, Keras orders an implicit result as it is written, not by the alphabet."""
