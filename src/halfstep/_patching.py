@@ -5,6 +5,7 @@ import contextvars
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,6 +46,9 @@ class Patch:
         stored = inspect.getattr_static(self._owner, self._name, None)
         is_class_method = isinstance(stored, classmethod)
         original = stored.__func__ if is_class_method else getattr(self._owner, self._name)
+        if isinstance(stored, types.ClassMethodDescriptorType):  # One that is written in C.
+            is_class_method = True
+            original = stored
 
         def dispatch(*args: object, **kwargs: object) -> object:
             detour = self._detour.get()

@@ -38,6 +38,9 @@ class TestPyTorch:
             assert error < 0.01
             assert float16_share == 1
 
+    def test_full_range_on_a_frozen_float16_base(self, torch_ranks, engine):
+        assert torch_ranks[0][f"frozen {engine}"] < 0.01
+
     def test_a_mean_over_tokens_is_taken_over_all_ranks(self, torch_ranks, engine):
         assert max(rank[f"tokens {engine}"] for rank in torch_ranks) < 1e-3
 
@@ -62,6 +65,10 @@ def test_ranks_with_uneven_inputs_finish_in_the_same_state(torch_ranks):
     first, second = (rank["uneven"] for rank in torch_ranks)
     assert first == second
     assert first[:3] == [128, 3, 1]
+
+
+def test_a_collective_in_a_rescaled_module_fills_a_float16_buffer(torch_ranks):
+    assert [rank["collective"] for rank in torch_ranks] == [[1, 2], [1, 2]]
 
 
 def test_a_pytorch_rank_without_gradients_votes_and_follows(torch_ranks):

@@ -170,6 +170,33 @@ def rescaled(engine, treated_first):
     return [torch_range.distance(actual, expected), products.float16_share]
 
 
+def rescaled_on_a_frozen_base(engine):
+    """The distance of the input's gradient from float32's, in a second step."""
+    model = torch_range.overflowing()
+    for block in model[1:3]:
+        block.half().requires_grad_(False)
+    reference = torch_range.in_float32(model)
+    for block in model[1:3] if engine == "fsdp2" else ():
+        fully_shard(block, mesh=mesh)
+    gradients = []
+    for each in (reference, *[ENGINES[engine](full_range(model))] * 2):
+        x = torch_range.inputs().requires_grad_()
+        torch_range.loss_fn(each, x).backward()
+        gradients.append(x.grad)
+    return torch_range.distance(gradients[-1], gradients[0])
+
+
+def collective_into_a_buffer():
+    class Exchange(torch.nn.Module):
+        def forward(self, x):
+            dist.all_to_all_single(self.received, x)
+            return self.received
+
+    module = Exchange()
+    module.register_buffer("received", torch.zeros(2, dtype=torch.float16))
+    return full_range(module)(torch.full((2,), rank + 1.0)).tolist()
+
+
 alone = dist.new_subgroups(1)[0]
 results = {"no gradients": without_gradients_on_rank_0()}
 for engine in ENGINES:
@@ -180,9 +207,11 @@ for engine in ENGINES:
     at_floor = halfstep.Fixed(256, stall_after=3)
     results[f"scaler {engine} stall"] = with_scaler(engine, agreement.SCENARIOS["stall"], at_floor)
     results[f"rescaled {engine}"] = [rescaled(engine, first) for first in (True, False)]
+    results[f"frozen {engine}"] = rescaled_on_a_frozen_base(engine)
     results[f"tokens {engine}"] = over_tokens(engine)
     results[f"deep {engine}"] = deep(engine, accumulation_steps=4)
     results[f"deep sam {engine}"] = deep(engine, sam=halfstep.SAM(1.0, adaptive=True))
+results["collective"] = collective_into_a_buffer()
 results["uneven"] = uneven()
 (folder / f"{rank}.json").write_text(json.dumps(results))
 dist.barrier()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,9 +95,94 @@ def test_a_float32_plan_does_not_widen_frozen_weights_either(dtype):
     assert stored_bytes(model) == before
 
 
-def test_training_a_float16_weight_is_warned_of():
+@pytest.mark.parametrize("make", [nn.Linear, nn.Embedding, nn.LayerNorm])
+def test_training_a_float16_weight_is_warned_of(make):
+    layer = full_range(make(16, 16).half())
+    result = layer(torch.arange(4) if make is nn.Embedding else inputs())
     with pytest.warns(RuntimeWarning, match="trains a float16 weight"):
-        gradient(full_range(overflowing().half()))
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("halved_first", [True, False])
+def test_a_parent_that_casts_to_the_dtype_of_a_repaired_layer(halved_first):
+    class Casting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Linear(16, 16)
+            self.down = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.down(self.up(x).square().to(self.down.weight.dtype))
+
+    model = Casting().half().float().requires_grad_(False)
+    expected = model(inputs() * 1e3)
+    if halved_first:
+        repair(model.half(), ["up", "down"])
+    else:
+        full_range(model.down)
+        repair(model, ["up"]).half()
+    assert distance(model((inputs() * 1e3).half()), expected) < 2e-3
+    assert model.down.weight.dtype == torch.float16
+
+
+def test_a_forward_that_is_replaced_afterwards_is_treated_too():
+    layer = full_range(nn.Linear(16, 4).half().requires_grad_(False))
+    layer.forward = lambda x: x @ layer.weight.T
+    assert distance(layer(inputs() * 1e6), inputs() * 1e6 @ layer.weight.float().T) < 2e-3
+
+
+def test_threads_that_start_on_a_fresh_model_together():
+    x = inputs()
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(50):
+            layer = full_range(nn.Linear(16, 16).half().requires_grad_(False))
+            first, second = pool.map(layer, [x, x])
+            assert torch.equal(first, second)
+
+
+def test_a_replica_is_freed_without_the_collector():
+    replica = full_range(nn.Linear(2, 2))._replicate_for_data_parallel()
+    reference = weakref.ref(replica)
+    del replica
+    assert reference() is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_part_with_float16_weights_runs_in_float16_and_that_is_told():
+    scripted = torch.jit.script(nn.Linear(16, 4).half())
+    model = full_range(nn.Sequential(scripted))
+    with pytest.warns(RuntimeWarning, match="could not widen a scripted module"):
+        result = model(inputs())
+    assert torch.equal(result, scripted.forward(inputs().half()).float())
+
+
+def test_another_librarys_operator_is_not_taken_for_pytorchs():
+    @torch.library.custom_op("elsewhere::linear", mutates_args=())
+    def linear_and_relu(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return (x @ weight.T).relu()
+
+    x = inputs()[0]
+    model = full_range(Apply(lambda x: torch.ops.elsewhere.linear(x, x)))
+    assert torch.equal(model(x), linear_and_relu(x, x))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(6), lambda: Counting()])
+def test_state_that_was_widened_in_inference_mode_can_still_be_trained_with(make):
+    layer = full_range(make().half().requires_grad_(False))
+    with torch.inference_mode():
+        layer(inputs())
+    x = inputs().requires_grad_()
+    layer(x).square().sum().backward()
+    assert x.grad.isfinite().all()
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+
+    def forward(self, x):
+        return x * self.count.add_(1)
 
 
 def test_applying_it_twice_changes_nothing_and_keeps_float32_layers():
@@ -193,9 +279,10 @@ def test_a_compiled_function_that_a_layer_calls(backend):
 def test_a_product_that_is_written_into_a_half_precision_tensor():
     table = torch.zeros(6, 6, dtype=torch.float16)
     x = inputs()[0]
-    with pytest.warns(RuntimeWarning, match="cannot rescale `mm` with these arguments"):
-        full_range(Apply(lambda x: torch.mm(x, x.T, out=table)))(x)
-    assert torch.equal(table, (x @ x.T).half())
+    with Products() as products:
+        full_range(Apply(lambda x: torch.mm(x, x.T, out=table).addmm_(x, x.T)))(x)
+    assert distance(table, 2 * x @ x.T) < 2e-3
+    assert products.float16_share == 1
 
 
 def test_a_compiled_graph_multiplies_in_float16():

@@ -150,6 +150,19 @@ def test_a_quantized_base_stays_quantized_and_multiplies_in_float16(bits):
     assert model.eval()(**batch()).loss.isfinite()
 
 
+def test_a_subclass_of_a_quantized_layer_keeps_its_own_forward():
+    import bitsandbytes
+
+    class Tripled(bitsandbytes.nn.Linear4bit):
+        def forward(self, x):
+            return super().forward(x) * 3
+
+    layer = Tripled(64, 32, compute_dtype=torch.float16).to(DEVICE)
+    x = torch.randn(4, 64)
+    expected = layer(x)
+    assert distance(full_range(layer)(x), expected) < 0.01
+
+
 def healthy_4_bit_model(**settings):
     torch.manual_seed(0)
     sizes = zoo.CAUSAL | {"hidden_size": 64, "num_hidden_layers": 1}

@@ -310,6 +310,31 @@ def test_a_huge_last_token_leaves_the_earlier_ones_as_they_were():
     assert error(rescaled(function)(*operands), function(*in_float64(operands)), -1) < 3 * ROUNDING
 
 
+def test_queries_and_keys_with_outliers_in_different_channels():
+    query, key, value = (draw((1, 1, 16, 16), seed=seed) for seed in range(3))
+    query[..., 0], key[..., 0] = 1e7, 0
+    query[..., 1], key[..., 1] = 0, 1e7
+    attend = F.scaled_dot_product_attention
+    expected = attend(*in_float64([query, key, value]))
+    assert error(rescaled(attend)(query, key, value), expected) < ROUNDING
+
+
+def test_attention_with_a_huge_scale():
+    operands = [draw((1, 2, 8, 8), size, seed) for seed, size in enumerate([1e-4, 1e-3, 1])]
+    assert_like_float64(with_settings(F.scaled_dot_product_attention, scale=3e6), operands)
+
+
+def test_rows_that_minus_1e9_hides_wholly_get_the_mean_as_in_float32():
+    query, key, value = (draw((1, 1, 4, 8), seed=seed) for seed in range(3))
+    result = rescaled(F.scaled_dot_product_attention)(query, key, value, torch.full((4, 4), -1e9))
+    assert error(result, value.double().mean(-2, keepdim=True).expand_as(value)) < ROUNDING
+
+
+def test_a_transposed_convolution_whose_output_padding_is_as_long_as_its_stride():
+    function = with_settings(F.conv_transpose2d, output_padding=(1, 0), dilation=2)
+    assert_like_float64(function, [draw((2, 3, 4, 5)), draw((3, 2, 2, 2), seed=1)])
+
+
 def test_rows_that_a_finite_mask_hides_wholly_are_as_in_float32():
     function = attention(torch.zeros(6, 7).masked_fill(~SEES, torch.finfo(torch.float32).min))
     operands = heads_of((1, 1, 1e6))

@@ -136,6 +136,9 @@ class ByModule(torch.autograd.Function):
         return gradient @ ctx.layer.weight, None
 
 
+by_module = ByModule.apply
+
+
 def with_hook(model, x):
     hidden = model.first(x)
     hidden.register_hook(lambda gradient: gradient @ model.second.weight)
@@ -163,6 +166,7 @@ def with_other_numbers_of_heads(model, x):
     "code",
     [
         lambda model, x: ByModule.apply(x, model.first),
+        lambda model, x: by_module(x, model.first),
         lambda model, x: model.table[0],
         with_hook,
         with_own_autocast,
@@ -217,7 +221,9 @@ def test_a_write_to_an_argument_reaches_the_caller():
     assert state.tolist() == [1] * 8
 
 
-@pytest.mark.parametrize("write", [lambda x: x.data.mul_(1e6), lambda x: x.detach().mul_(1e6)])
+@pytest.mark.parametrize(
+    "write", [lambda x: x.data.mul_(1e6), lambda x: setattr(x, "data", x.data * 1e6)]
+)
 def test_a_hidden_write_between_two_products(write):
     def code(model, x):
         hidden = x.clone()

@@ -6,6 +6,7 @@ PyTorch's batched kernels and lazy copies have private names. All in use are in 
 import contextlib
 import functools
 import math
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ T = TypeVar("T")
 Group: TypeAlias = "dist.ProcessGroup | None"
 """The ranks that decide together; `None` for all."""
 
+_marking = threading.Lock()  # PyTorch has none around a lazy clone.
 _notes_by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]]()
 
 ALONE: Any = object()
@@ -312,9 +314,13 @@ def notes_until_written(tensor: Tensor) -> dict[object, Tensor] | None:
     storage = tensor.untyped_storage()
     if storage.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None  # A graph is replayed on whatever the weights are by then.
-    if storage.device.type != "meta" and lazy_clone(tensor) is None:
-        return None
-    return _notes_by_storage.setdefault(storage, {})
+    if dist.is_available() and dist.is_initialized():
+        return None  # FSDP resizes a weight's memory, which PyTorch cannot do once it is marked.
+    with _marking:
+        is_watched = storage.device.type == "meta" or _is_copy_on_write(tensor)
+        if not is_watched and lazy_clone(tensor) is None:
+            return None
+        return _notes_by_storage.setdefault(storage, {})
 
 
 def cheapest_copy(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ DEQUANTIZERS = ("dequantize_4bit", "dequantize_blockwise")
 
 def dequantizes(operator: str) -> bool:
     """Whether that operator reads packed codes, which may be stored as if they were floats."""
-    return operator.partition(".")[0] in DEQUANTIZERS
+    return operator.removeprefix(f"{_PACKAGE}::").partition(".")[0] in DEQUANTIZERS
 
 
 def _is_a(module: nn.Module, name: str) -> bool:
@@ -35,6 +35,11 @@ def _is_a(module: nn.Module, name: str) -> bool:
 def is_linear(module: nn.Module) -> bool:
     """Whether it is one of the quantized linear layers."""
     return _is_a(module, "Linear4bit") or _is_a(module, "Linear8bitLt")
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    """Whether it is a quantized linear layer, and no subclass has added to what that computes."""
+    return is_linear(module) and type(module).forward.__module__.startswith(_PACKAGE)
 
 
 def is_packed(weight: Tensor) -> bool:

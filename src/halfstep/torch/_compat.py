@@ -44,7 +44,8 @@ AUTOCAST_DTYPE = Patch(torch, "set_autocast_dtype")
 
 # Both keep code to run in the backward pass, where no mode of the forward pass is in force.
 CHECKPOINT_FRAME = Patch(torch.utils.checkpoint, "_CheckpointFrame")
-CUSTOM_FUNCTION = Patch(torch.autograd.Function, "apply")
+# `Function.apply` itself may have been bound to a name long before. It goes on to its parent's.
+CUSTOM_FUNCTION = Patch(torch.autograd.function._SingleLevelFunction, "apply")
 
 MODULE_CALL = Patch(nn.Module, "_call_impl")
 """A hook on all modules would be for all threads, and would run after `forward` is looked up."""

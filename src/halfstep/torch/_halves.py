@@ -4,6 +4,8 @@ An operation that computes is given a float32 copy, and what it writes to that i
 that only looks at the tensor, or makes a view of it, is given the tensor itself.
 """
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -91,8 +93,9 @@ class Copies:
         if torch.compiler.is_compiling():
             copy = stored.float()
         else:
-            copy = _copy_that_counts_writes(stored)
+            copy = lasting_copy(stored)
             self._versions.append(arrays.version(copy))
+            _watch_gradient(stored, copy)
         self.pairs.append((stored, copy))
         return copy
 
@@ -124,12 +127,30 @@ class Copies:
         return any(base is copy for _, copy in self.pairs)
 
 
-def _copy_that_counts_writes(stored: Tensor) -> Tensor:
-    """A tensor that is made in inference mode counts none, and knows of no views."""
+def lasting_copy(stored: Tensor) -> Tensor:
+    """In float32. One made in inference mode would count no writes, and could not be trained on."""
     if not torch.is_inference_mode_enabled():
         return stored.float()
     with torch.inference_mode(False), torch.no_grad():
         return stored.float()
+
+
+def _watch_gradient(stored: object, result: Tensor) -> None:
+    """If it is a weight that is trained in float16, say so once a gradient reaches the result."""
+    if isinstance(stored, nn.Parameter) and stored.requires_grad and result.requires_grad:
+        result.register_hook(lambda _: warn_of_float16_gradient(stored))
+
+
+def warn_of_float16_gradient(weight: Tensor) -> None:
+    """Autograd casts a gradient to the dtype of its weight, and no scale of ours outlives that."""
+    if weight.dtype == torch.float16 and not torch.compiler.is_compiling():
+        warnings.warn(
+            "A repaired layer trains a float16 weight. Its gradient is stored in float16 too, "
+            "where it can vanish or overflow. Store the weights that you train in float32, and "
+            "freeze the others with requires_grad_(False).",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _store(stored: Tensor, copy: Tensor) -> None:
@@ -143,14 +164,14 @@ def _store(stored: Tensor, copy: Tensor) -> None:
 def call(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     """Run one of PyTorch's functions with the result that it has on float32 tensors."""
     if writes_in_place(name) and name not in _CHANGES_OF_LAYOUT and args:
-        _widen_state(args[0])
+        widen_state(args[0])
     if name == "view" and isinstance([*args, *kwargs.values()][-1], torch.dtype):
         return _reinterpreted(*args, **kwargs)
     if name in _AS_THEY_ARE:
         result = func(*args, **kwargs)
         return widened(result) if isinstance(result, torch.dtype) else result
     if (name in _LOOKUPS or bitsandbytes.dequantizes(name)) and "out" not in kwargs:
-        return widened(func(*args, **kwargs))
+        return _looked_up(func(*args, **kwargs), args)
     if name in _VIEWS_OR_COPIES:
         return _widened_unless_view(func(*args, **kwargs), [*args, *kwargs.values()])
     if name == "__set__":
@@ -162,7 +183,16 @@ def call(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return _on_copies(name, func, args, kwargs)
 
 
-def _widen_state(target: Any) -> None:
+def _looked_up(rows: Any, operands: Sequence[Any]) -> object:
+    if not is_half(rows):
+        return rows
+    wide = rows.float()
+    for operand in () if torch.compiler.is_compiling() else operands:
+        _watch_gradient(operand, wide)
+    return wide
+
+
+def widen_state(target: Any) -> None:
     """A cache or a buffer is about to take values that may not fit. Widen it for good, if we can.
 
     A weight must not grow, and a tensor that shares its memory would be parted from the others.
@@ -170,7 +200,7 @@ def _widen_state(target: Any) -> None:
     if torch.compiler.is_compiling() or not is_half(target):
         return
     if type(target) is Tensor and not target.requires_grad and _compat.owns_its_memory(target):
-        target.data = target.float()
+        target.data = target.float() if target.is_inference() else lasting_copy(target)
 
 
 def _on_copies(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -180,10 +210,20 @@ def _on_copies(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, An
         return result
     if copies.are_viewed_by(result):
         return func(*args, **kwargs)
+    if not torch.compiler.is_compiling() and is_collective(func):
+        if hasattr(result, "wait"):
+            result.wait()
+        copies.store_changes([stored for stored, _ in copies.pairs])
+        return result
     copies.store_changes(_written_by(name, args, kwargs))
     if name in _NORMS_WITH_STATISTICS:
         _store_statistics(copies, kwargs)
     return copies.original_of(result)
+
+
+def is_collective(func: object) -> bool:
+    """Such a function writes to its arguments without counting that."""
+    return getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
 
 
 def writes_in_place(name: str) -> bool:
@@ -214,7 +254,7 @@ def _widened_unless_view(result: Any, operands: list[Any]) -> object:
         is_view = not any([isinstance(operand, (Tensor, list)) for operand in operands[1:]])
     else:
         is_view = _compat.share_memory(result, operands[0])
-    return result if is_view else result.float()
+    return result if is_view else _looked_up(result, operands)
 
 
 def _casts_to_half(name: str, args: tuple[Any, ...]) -> bool:
@@ -248,7 +288,7 @@ def address_of_copy(stored: Tensor, kept: dict[object, Tensor]) -> int:
     key = (stored.device, stored.data_ptr(), stored.shape, stored.stride())
     copy = kept.pop(key, None)
     if copy is None:
-        copy = _copy_that_counts_writes(stored.detach())
+        copy = lasting_copy(stored.detach())
     else:
         copy.copy_(stored.detach())
     if copy.stride() != stored.stride():

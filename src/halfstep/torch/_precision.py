@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from halfstep.diagnosis.trace import ROOT
 from halfstep.integrations import bitsandbytes, diffusers, offloading, peft, transformers
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _compat, _layers, _repair
-from halfstep.torch._halves import HALVES
+from halfstep.torch._halves import HALVES, is_half
 from halfstep.torch._repair import AutocastForward, NormForward
 
 _IN_CONFIG = "halfstep_plan"
@@ -140,6 +141,9 @@ def _autocast_unrepaired(module: nn.Module) -> Tensor | None:
     """Let the parts with half-precision weights take float32 too. Return one of those weights."""
     if _repair.is_treated(module) or isinstance(module, torch.jit.ScriptModule):
         return None
+    if _casts_for_treated_child(module):
+        _repair.treat(module, Treatment.RESCALED)
+        return None
     if any(map(_repair.is_treated, module.modules())):
         _compat.leave_fused_path(module)
     if _is_like_a_norm(module):
@@ -154,6 +158,20 @@ def _autocast_unrepaired(module: nn.Module) -> Tensor | None:
     else:
         _repair.set_forward(module, lambda m: AutocastForward(m, half.device.type, half.dtype))
     return half
+
+
+def _casts_for_treated_child(module: nn.Module) -> bool:
+    """Whether its code seems to cast to the dtype of a treated layer's half-precision weight.
+
+    T5's feed-forward block does, and so would narrow a large value on its way into that layer.
+    """
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    names = set(getattr(code, "co_names", ()))
+    if "weight" not in names or not names & {"dtype", "type_as"}:
+        return False
+    named = [child for name, child in module.named_children() if name in names]
+    weights = [getattr(child, "weight", None) for child in named if _repair.is_treated(child)]
+    return any(map(is_half, weights))
 
 
 def _is_like_a_norm(module: nn.Module) -> bool:

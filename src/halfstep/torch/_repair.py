@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -19,7 +20,7 @@ from halfstep.diagnosis.plan import Treatment
 from halfstep.integrations import bitsandbytes, offloading
 from halfstep.torch import _compat, _treated, _widening
 from halfstep.torch._batches import arrays_in
-from halfstep.torch._halves import HALVES, Copies, is_half
+from halfstep.torch._halves import HALVES, Copies, is_half, lasting_copy
 from halfstep.torch._widening import Untreated, Widening
 
 _PINNED = "_halfstep_float32"
@@ -113,7 +114,7 @@ class TreatedForward(_Forward):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.is_quantized = bitsandbytes.is_linear(module)
+        self.is_quantized = self.replaced is None and bitsandbytes.has_stock_forward(module)
 
     def _is_rescaled(self) -> bool:
         return _PINNED not in self.module.__dict__
@@ -232,8 +233,9 @@ def _widen_statistics(module: nn.Module) -> None:
     if module.running_mean is None or module.running_var is None:
         return
     if module.running_var.dtype in HALVES:
-        module.running_mean = module.running_mean.float()
-        module.running_var = module.running_var.float()
+        widen = Tensor.float if torch.compiler.is_compiling() else lasting_copy
+        module.running_mean = widen(module.running_mean)
+        module.running_var = widen(module.running_var)
 
 
 def _do_nothing(module: nn.Module, args: object) -> None:
@@ -283,6 +285,21 @@ def treat(module: nn.Module, treatment: Treatment) -> None:
     for part in module.modules():
         if not isinstance(part, torch.jit.ScriptModule):
             _treat_alone(part, treatment)
+        else:
+            vars(part)[_compat.CALL] = functools.partial(_call_scripted, part)
+
+
+def _call_scripted(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """No mode sees into TorchScript, so its float16 weights need float16 inputs."""
+    with Untreated():
+        is_float16 = any(weight.dtype == torch.float16 for weight in module.parameters())
+    if not is_float16:
+        return _compat.call(module, *args, **kwargs)
+    _widening.tell(
+        "halfstep could not widen a scripted module, whose weights are float16. Its inputs and "
+        "results have to stay below 65504, unless you call `.float()` on it."
+    )
+    return _treated.run_in_float16(_compat.call, module, *args, **kwargs)
 
 
 def _treat_alone(module: nn.Module, treatment: Treatment) -> None:
@@ -303,10 +320,16 @@ def _treat_alone(module: nn.Module, treatment: Treatment) -> None:
 
 def _call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Stands in for what runs the hooks and `forward`. Moving weights needs true dtypes."""
-    if torch.compiler.is_compiling() or not _moves_weights(module):
+    if torch.compiler.is_compiling():
         return _compat.call(module, *args, **kwargs)
-    with _treated.as_written():
+    if _moves_weights(module):
+        with _treated.as_written():
+            return _compat.call(module, *args, **kwargs)
+    if isinstance(vars(module).get("forward"), TreatedForward):
         return _compat.call(module, *args, **kwargs)
+    # Another library has since replaced `forward`, as TRL does, and may never call ours.
+    is_rescaled = treatment_of(module) == Treatment.RESCALED
+    return _treated.run(_compat.call, is_rescaled, module, *args, **kwargs)
 
 
 def _moves_weights(module: nn.Module) -> bool:
@@ -343,14 +366,25 @@ def _overflows(weight: Tensor, narrowed: Tensor) -> bool:
     return bool(narrowed.isinf().any())
 
 
+class _WeaklyBound:
+    """A method that makes no cycle, so that a replica's weights are freed with its step."""
+
+    def __init__(self, function: Callable[..., object], module: nn.Module) -> None:
+        self._function = function
+        self._module = weakref.ref(module)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._function(self._module(), *args, **kwargs)
+
+
 def _replica(module: nn.Module) -> nn.Module:
     """The copy for `DataParallel`, whose overrides would otherwise still run the original."""
     replica = _compat.replicate(module)
     attributes = vars(replica)
     if isinstance(attributes.get("forward"), _Forward):
-        attributes["forward"] = attributes["forward"].bound_to(replica)
+        attributes["forward"] = _WeaklyBound(attributes["forward"].__func__, replica)
     if _compat.CALL in attributes:
-        attributes[_compat.CALL] = functools.partial(_call, replica)
+        attributes[_compat.CALL] = _WeaklyBound(_call, replica)
     return replica
 
 

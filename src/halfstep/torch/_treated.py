@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from halfstep._errors import is_out_of_memory
 from halfstep.torch import _compat
 from halfstep.torch._batches import map_arrays
-from halfstep.torch._halves import Copies, widened
+from halfstep.torch._halves import widened
 from halfstep.torch._rescaled import scales
 from halfstep.torch._widening import Untreated, Widening
 
@@ -100,20 +100,14 @@ def _checkpoint_frame(
 def _apply_custom_function(
     apply: Callable[..., object], cls: type, *args: Any, **kwargs: Any
 ) -> Any:
-    """It is given float32, so that is what it saves. Its backward pass is treated too."""
+    """Its backward pass has to be treated too, as it may use weights in half precision."""
     mode = _compat.innermost_function_mode()
     if not isinstance(mode, Widening):
         return apply(cls, *args, **kwargs)
-    is_checkpoint = cls is torch.utils.checkpoint.CheckpointFunction
-    if is_checkpoint:
-        args = (_under_this_treatment(args[0]), *args[1:])
-    copies = Copies()
-    with Untreated():
-        args = tuple(copies.of_argument(x) for x in args)
+    if cls is torch.utils.checkpoint.CheckpointFunction:
+        return apply(cls, _under_this_treatment(args[0]), *args[1:], **kwargs)
     result = apply(cls, *args, **kwargs)
-    with Untreated():
-        copies.store_changes(written=[])
-        node = None if is_checkpoint else _node_of(result, cls)
+    node = _node_of(result, cls)
     if node is not None:
         _treat_backward_pass(node, mode.rescaled)
     return result

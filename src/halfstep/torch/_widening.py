@@ -71,8 +71,11 @@ class Widening(TorchFunctionMode):
 
     def _eagerly(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
         """Any operation but a product, with the care that only eager code needs."""
-        if name in _GIVE_AWAY_MEMORY or _halves.writes_in_place(name):
+        writes_unseen = name in _GIVE_AWAY_MEMORY or _halves.is_collective(func)
+        if writes_unseen or name == "__set__" or _halves.writes_in_place(name):
             scales.forget_shared()
+        if name == "data_ptr":
+            _halves.widen_state(args[0])
         if name == "data_ptr" and _halves.is_half(args[0]):
             return _halves.address_of_copy(args[0], self._copies_for_kernels)
         if name == "register_hook":
@@ -86,8 +89,7 @@ class Widening(TorchFunctionMode):
     def _product(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
         with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
             if self.rescaled and _can_rescale(name, args, kwargs):
-                given = {key: value for key, value in kwargs.items() if key != "out"}
-                return functions.STAND_INS[name](*args, **given)
+                return _rescaled(name, args, kwargs)
             if name == "linear" and _has_frozen_half_weight(args):
                 return _linear_without_copy(*args, **kwargs)
             return _halves.call(name, func, args, kwargs)
@@ -117,7 +119,19 @@ def _treat_graph_only_once() -> bool:
 
 @torch.compiler.assume_constant_result  # The compiler cannot read the name of every function.
 def _name_of(func: Callable[..., object]) -> str:
-    return func.__name__
+    """With its library's, unless it is PyTorch's own. Another's `linear` may do anything."""
+    module = getattr(func, "__module__", None) or "torch"
+    library = module.removeprefix("torch._ops.").partition(".")[0]
+    return func.__name__ if library in ("torch", "aten") else f"{library}::{func.__name__}"
+
+
+def _rescaled(name: str, args: tuple[Any, ...], kwargs: Any) -> Tensor:
+    given = {key: value for key, value in kwargs.items() if key not in ("out", "out_dtype")}
+    result = functions.STAND_INS[name](*args, **given)
+    out = kwargs.get("out")
+    if not torch.compiler.is_compiling() and (out is not None or _halves.writes_in_place(name)):
+        scales.forget_shared()
+    return result if out is None else out.resize_(result.shape).copy_(result)
 
 
 def _call_hook(hook: Callable[[Tensor], object], gradient: Tensor) -> object:
@@ -156,7 +170,7 @@ def _can_rescale(name: str, args: tuple[Any, ...], kwargs: Any) -> bool:
     if name in functions.GROUPED:
         is_usual = floats[0].ndim == 2 and floats[1].ndim == 3 and len(floats) == 2
     else:
-        is_usual = kwargs.get("out") is None and "out_dtype" not in kwargs
+        is_usual = not any([isinstance(arg, torch.dtype) for arg in args])
     if not (is_usual and all([_compat.is_dense(tensor) for tensor in floats])):
         _tell_of_float32(f"`{name}` with these arguments")
         return False

@@ -1,9 +1,9 @@
 """Rescaled `scaled_dot_product_attention`.
 
 A fused kernel keeps its scores in float32, so only what goes in and comes out has to fit float16.
-The softmax needs the true scores, so queries are multiplied by whatever keys are divided by. The
-kernel's own backward pass is used too: `_Leave` scales the gradient that goes into it, and sends
-that scale to `_Enter` as the gradient of a token that passes between them.
+The softmax needs the true scores, so each channel of the queries is multiplied by what that of the
+keys is divided by. The kernel's own backward pass is used too: `_Leave` scales the gradient that
+goes into it, and sends that scale to `_Enter` as the gradient of a token between the two.
 """
 
 import math
@@ -25,23 +25,22 @@ _VALUE_BITS = 5
 # A key's gradient sums over all queries, so queries are kept smaller than keys, by this squared.
 _QUERY_DISCOUNT = 8
 
-# If the largest query times the largest key is below 2 to this power, the softmax is uniform to
-# float16's precision. They are then scaled up to it, which keeps their digits for the gradients.
-_NEGLIGIBLE_EXPONENT = -18
+# A channel whose largest query times its largest key is below 2 to this power adds nothing that
+# the softmax notices. It is scaled up to that, which keeps its digits for the gradients.
+_NEGLIGIBLE_EXPONENT = -20
 
-# A mask entry below minus 2 to this power absorbs any score in float32.
-_ABSORBING_EXPONENT = 100
+# A mask entry below minus 2 to this power, as -1e9 is, absorbs ordinary scores in float32.
+_ABSORBING_EXPONENT = 29
 
 
 class _Settings(NamedTuple):
     dropout: float
     is_causal: bool
     scale: float
-    group: int  # How many heads of queries share one of keys and values.
 
 
 class _Scales(NamedTuple):
-    """Each has one entry for each head of keys."""
+    """Each has one entry for each head, and the first two have one for each channel of it."""
 
     query: Tensor
     key: Tensor
@@ -61,13 +60,14 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Stands in for `scaled_dot_product_attention`."""
-    group = query.shape[-3] // key.shape[-3] if enable_gqa else 1
-    if enable_gqa and value.shape[-3] != key.shape[-3]:
-        key = key.repeat_interleave(group, -3)
+    if enable_gqa:  # Where there is no FlashAttention, as on a T4, the kernel would use float32.
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
         value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
-        group = 1
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    settings = _Settings(dropout_p, is_causal, scale, group)
+    if abs(scale) > 1:  # It would magnify what is taken to be negligible.
+        query = query.float() * scale
+        scale = 1.0
+    settings = _Settings(dropout_p, is_causal, scale)
     if _can_fuse(query, key, value, attn_mask, settings):
         return _fused(query, key, value, attn_mask, settings)
     return _unfused(query, key, value, attn_mask, settings)
@@ -82,14 +82,14 @@ def _can_fuse(
         return False
     if query.ndim != 4 or key.shape[:-1] != value.shape[:-1]:
         return False
-    return query.shape[:2] == (key.shape[0], key.shape[1] * settings.group) and key.ndim == 4
+    return query.shape[:2] == key.shape[:2] and key.ndim == 4
 
 
 def _unfused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: _Settings
 ) -> Tensor:
     """Two rescaled products, with the softmax between them in float32."""
-    scores = matmul(query * settings.scale, _for_queries(key, settings).mT)
+    scores = matmul(query * settings.scale, key.mT)
     if settings.is_causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(future, -math.inf)
@@ -99,39 +99,28 @@ def _unfused(
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         sees_nothing = scores.isneginf().all(-1, keepdim=True)
         weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return matmul(functional.dropout(weights, settings.dropout), _for_queries(value, settings))
-
-
-def _for_queries(of_keys: Tensor, settings: _Settings) -> Tensor:
-    return of_keys if settings.group == 1 else of_keys.repeat_interleave(settings.group, -3)
-
-
-def _by_key_head(of_queries: Tensor, settings: _Settings) -> Tensor:
-    """The rows of all the heads that share a head of keys, as if they were one head."""
-    return torch.unflatten(of_queries, 1, (-1, settings.group)).flatten(2, 3)
+    return matmul(functional.dropout(weights, settings.dropout), value)
 
 
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: _Settings
 ) -> Tensor:
-    row_sizes = scales.peaks(query.detach(), -1)
-    head_scales = _head_scales(_by_key_head(row_sizes, settings), key.detach(), value.detach())
-    # A query that still does not fit has scores above 2**30, and so picks one key at any scale.
-    row_scales = _for_queries(head_scales.query, settings)
-    row_scales = row_scales.maximum(scales.scales_for(row_sizes, RESULT_BITS))
+    head_scales = _head_scales(query.detach(), key.detach(), value.detach())
+    balanced = query.detach() / head_scales.query
+    # A query that still does not fit, times some key, is above 2**29 in one channel. It is scaled
+    # down, as such scores pick one key at any scale.
+    row_scales = scales.scales_for(scales.peaks(balanced, -1), RESULT_BITS).clamp_min(1.0)
     divisors = row_scales
     narrow_mask = mask
     if mask is not None and mask.dtype != torch.bool:
-        tops = mask.float().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-        narrow_mask = (mask - tops).half()  # The softmax does not notice, and float16 gains range.
+        narrow_mask, tops = scales.shared(mask, "mask", _narrow_mask)
         divisors = row_scales.masked_fill(tops < -(2.0**_ABSORBING_EXPONENT), math.inf)
 
-    *narrowed, token = _Enter.apply(query, key, value, divisors, head_scales, settings)
+    *narrowed, token = _Enter.apply(query, key, value, balanced, divisors, head_scales)
     result = functional.scaled_dot_product_attention(
         narrowed[0],
-        # Where there is no FlashAttention, as on a T4, `enable_gqa` would mean float32.
-        _for_queries(narrowed[1], settings),
-        _for_queries(narrowed[2], settings),
+        narrowed[1],
+        narrowed[2],
         narrow_mask,
         settings.dropout,
         settings.is_causal,
@@ -142,10 +131,19 @@ def _fused(
     return _Leave.apply(result, token, *links, *detached, row_scales, mask, head_scales, settings)
 
 
-def _head_scales(query_sizes: Tensor, key: Tensor, value: Tensor) -> _Scales:
-    """Unless scores are negligible, the scales of the queries and of the keys multiply to one."""
-    query_size = query_sizes.amax(-2, keepdim=True)
-    key_size = scales.peaks(key, _WITHIN_A_HEAD)
+def _narrow_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The mask in float16, less each row's top, which the softmax does not notice. And the tops."""
+    for dim in range(mask.ndim - 1):
+        if mask.stride(dim) == 0:  # It was expanded, and need not be written out.
+            mask = mask.narrow(dim, 0, 1)
+    tops = mask.float().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    return (mask - tops).half(), tops
+
+
+def _head_scales(query: Tensor, key: Tensor, value: Tensor) -> _Scales:
+    """Unless a channel is negligible, its scales for the queries and the keys multiply to one."""
+    query_size = scales.peaks(query, -2)
+    key_size = scales.peaks(key, -2)
     negligible_score = 2.0**_NEGLIGIBLE_EXPONENT
     mean_size = (query_size.sqrt() * key_size.sqrt()).clamp_min(math.sqrt(negligible_score))
     key_target = (mean_size * _QUERY_DISCOUNT).clamp_max(2.0 ** (RESULT_BITS - 1))
@@ -154,20 +152,21 @@ def _head_scales(query_sizes: Tensor, key: Tensor, value: Tensor) -> _Scales:
     is_negligible = query_size * key_size < negligible_score
     query_scales = torch.where(is_negligible, when_negligible, key_scales.reciprocal())
     # A kernel may take a row of NaN scores for a masked one, and give zeros for it.
-    nan_unless_finite = mean_size * 0
+    nan_unless_finite = (mean_size * 0).sum(-1, keepdim=True)
     value_scales = scales.scales_for(scales.peaks(value, _WITHIN_A_HEAD), _VALUE_BITS)
+    largest_query = (query_size / query_scales).amax(-1, keepdim=True)
     return _Scales(
         query=query_scales,
         key=key_scales,
         value=value_scales + nan_unless_finite,
-        largest_query=(query_size / query_scales).clamp_max(2.0**RESULT_BITS),
-        largest_key=key_size / key_scales,
+        largest_query=largest_query.clamp_max(2.0**RESULT_BITS),
+        largest_key=(key_size / key_scales).amax(-1, keepdim=True),
     )
 
 
 def _gradient_scales(gradient: Tensor, head_scales: _Scales, settings: _Settings) -> Tensor:
     """Those under which nothing in the kernel's backward pass can overflow."""
-    rows = _by_key_head(scales.sums(gradient, -1), settings)
+    rows = scales.sums(gradient, -1)
     largest_value = 2.0**_VALUE_BITS
     # A score's gradient is at most half of its row's sum times the largest value, and those of a
     # row add up to at most four times that.
@@ -188,16 +187,15 @@ class _Enter(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        query_divisors: Tensor,
+        balanced_query: Tensor,
+        row_divisors: Tensor,
         head_scales: _Scales,
-        settings: _Settings,
     ) -> tuple[Tensor, ...]:
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        ctx.settings = settings
         ctx.save_for_backward(head_scales.query, head_scales.key, head_scales.value)
         return (
-            scales.narrow(query, query_divisors).values,
+            scales.narrow(balanced_query, row_divisors).values,
             scales.narrow(key, head_scales.key).values,
             scales.narrow(value, head_scales.value).values,
             torch.zeros_like(head_scales.value),
@@ -211,7 +209,7 @@ class _Enter(torch.autograd.Function):
             return None, None, None, None, None, None
         query_scales, key_scales, value_scales = ctx.saved_tensors
         score_scales = gradient_scales * value_scales
-        for_query = of_query * _for_queries(score_scales * key_scales, ctx.settings)
+        for_query = of_query * (score_scales * key_scales)
         for_key = of_key * (score_scales * query_scales)
         return for_query, for_key, of_value * gradient_scales, None, None, None
 
@@ -241,7 +239,7 @@ class _Leave(torch.autograd.Function):
         ctx.settings = settings
         links = (query_link, key_link, value_link)
         ctx.save_for_backward(*links, query, key, value, row_scales, mask, *head_scales)
-        return result * _for_queries(head_scales.value, settings)
+        return result * head_scales.value
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -252,14 +250,14 @@ class _Leave(torch.autograd.Function):
         for_the_rest = [None] * 7
         if torch.is_grad_enabled():  # This pass is to be differentiated in its turn.
             operands = [
-                Narrowed(query, row_scales),
+                Narrowed(query, row_scales * head_scales.query),
                 Narrowed(key, head_scales.key),
                 Narrowed(value, head_scales.value),
             ]
             for_links = _unfused_gradients(gradient, operands, links, mask, ctx.settings)
             return None, None, *for_links, *for_the_rest
         gradient_scales = _gradient_scales(gradient, head_scales, ctx.settings)
-        narrowed = scales.narrow(gradient, _for_queries(gradient_scales, ctx.settings))
+        narrowed = scales.narrow(gradient, gradient_scales)
         return narrowed.values, gradient_scales, None, None, None, *for_the_rest
 
 

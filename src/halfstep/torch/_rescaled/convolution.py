@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from halfstep.torch._halves import warn_of_float16_gradient
 from halfstep.torch._rescaled import scales
-from halfstep.torch._rescaled.matmul import warn_of_float16_gradient
 from halfstep.torch._rescaled.scales import RESULT_BITS, Narrowed
 
 Sizes = int | Sequence[int]
@@ -86,6 +86,9 @@ def convolve_transposed(
     extras = _for_each_axis(output_padding, weight)
     for axis, least in enumerate(_least_image_size(input, geometry)):
         geometry.image_size.append(least + extras[axis])
+        if extras[axis] >= geometry.stride[axis]:  # Such an image would give a longer result.
+            later_axes = [0, 0] * (len(extras) - 1 - axis)
+            input = functional.pad(input, [*later_axes, 0, extras[axis] // geometry.stride[axis]])
     return _with_bias(_solve(_IMAGE, input, weight, geometry), bias)
 
 

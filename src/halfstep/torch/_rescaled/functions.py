@@ -4,6 +4,7 @@ The arguments have PyTorch's names, since callers may give them by keyword.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,10 @@ def _addmm(
     return _added(input, matmul(mat1, mat2), beta, alpha)
 
 
+def _addmm_in_place(input: Tensor, *operands: Tensor, **options: Any) -> Tensor:
+    return input.copy_(_addmm(input, *operands, **options))
+
+
 def _addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _added(input, _matmul(mat, vec), beta, alpha)
 
@@ -96,8 +101,10 @@ def _grouped(
     """The rows up to each offset meet one expert's matrix. Any rows beyond the last give zeros."""
     ends = offs.tolist()
     *groups, rest = input.tensor_split(ends)
-    results = [matmul(rows, matrix) for rows, matrix in zip(groups, mat2.unbind(), strict=True)]
-    return torch.cat([*results, results[0].new_zeros(len(rest), mat2.shape[-1])])
+    pairs = zip(groups, mat2.unbind(), strict=True)
+    results = [matmul(rows, matrix) for rows, matrix in pairs if len(rows)]
+    zeros = input.new_zeros(len(rest), mat2.shape[-1], dtype=torch.float32)
+    return torch.cat([*results, zeros])
 
 
 STAND_INS: dict[str, Callable[..., Tensor]] = {
@@ -111,6 +118,7 @@ STAND_INS: dict[str, Callable[..., Tensor]] = {
     "bmm": _mm,
     "mv": _mv,
     "addmm": _addmm,
+    "addmm_": _addmm_in_place,
     "addmv": _addmv,
     "baddbmm": _baddbmm,
     "addbmm": _addbmm,
@@ -125,11 +133,11 @@ STAND_INS: dict[str, Callable[..., Tensor]] = {
     "conv_transpose3d": convolution.convolve_transposed,
     "scaled_dot_product_attention": attention.attend,
     "_grouped_mm": _grouped,
-    "grouped_mm_fallback": _grouped,  # What Transformers calls instead, on a T4.
+    "transformers::grouped_mm_fallback": _grouped,  # What it calls instead, on a T4.
 }
 """By the name of the function, which is the same for a method of a tensor."""
 
-GROUPED = ("_grouped_mm", "grouped_mm_fallback")
+GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")
 
 WITHOUT_STAND_IN = (
     "lstm",
@@ -145,7 +153,6 @@ WITHOUT_STAND_IN = (
     "inner",
     "conv_tbc",
     "convolution",
-    "addmm_",
     "baddbmm_",
     "addbmm_",
     "_sparse_mm",

@@ -1,6 +1,5 @@
 """The rescaled matrix product, to which all others but convolutions and fused attention reduce."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +7,14 @@ import torch
 from torch import Tensor
 
 from halfstep.torch import _compat
+from halfstep.torch._halves import warn_of_float16_gradient
 from halfstep.torch._rescaled import scales
 from halfstep.torch._rescaled.scales import RESULT_BITS, Narrowed
 
-# A short sum leaves the right operand so much range that one scale serves all its columns. That
-# saves a pass over the result, which is most of what an adapter's second product costs.
+# A short sum leaves the right operand so much range that one scale serves all its columns. With
+# many columns that saves a pass over the result, which is most of an adapter's second product.
 _SHORT_SUM = 32
+_MANY_COLUMNS = 512
 
 # Beyond this, float16 values that were not scaled for the sum leave the left operand no range.
 _LONG_SUM = 2**15
@@ -65,7 +66,7 @@ def _rows(left: Tensor) -> Narrowed:
 def _column_scales(right: Tensor) -> Tensor:
     terms = right.shape[-2]
     sizes = scales.sums(right, -2)
-    if terms <= _SHORT_SUM:
+    if terms <= _SHORT_SUM and right.shape[-1] >= _MANY_COLUMNS:
         sizes = sizes.amax(-1, keepdim=True)
     return scales.scales_for(sizes, RESULT_BITS - scales.left_bits(terms))
 
@@ -163,18 +164,6 @@ def _gradient_of_right(left: Narrowed, gradient: Narrowed, right: Tensor) -> Ten
     else:
         result = _by_columns(_rows(weighted), values)
     return result if left_is_narrower else result.mT
-
-
-def warn_of_float16_gradient(weight: Tensor) -> None:
-    """Autograd casts a gradient to the dtype of its weight, and no scale of ours outlives that."""
-    if weight.dtype == torch.float16 and not torch.compiler.is_compiling():
-        warnings.warn(
-            "A rescaled layer trains a float16 weight. Its gradient is stored in float16 too, "
-            "where it can vanish or overflow. Store the weights that you train in float32, and "
-            "freeze the others with requires_grad_(False).",
-            RuntimeWarning,
-            stacklevel=1,
-        )
 
 
 class _ByConstant(torch.autograd.Function):
