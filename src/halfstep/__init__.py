@@ -7,11 +7,13 @@ Importing this package imports no framework. The front ends are `halfstep.keras`
 import importlib as _importlib
 import types as _types
 
-from halfstep._diagnose import diagnose, full_range, repair
+from halfstep._diagnose import diagnose
+from halfstep._repairs import full_range, plan_of, repair
 from halfstep.core.alarms import SkipWarning
 from halfstep.core.rules import Adaptive, Backoff, Fixed
 from halfstep.core.sam import SAM
 from halfstep.core.status import StallError, Status
+from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
 
 __all__ = [
@@ -19,12 +21,14 @@ __all__ = [
     "Adaptive",
     "Backoff",
     "Fixed",
+    "Plan",
     "Report",
     "SkipWarning",
     "StallError",
     "Status",
     "diagnose",
     "full_range",
+    "plan_of",
     "repair",
 ]
 

@@ -77,6 +77,17 @@ def wrap_method(owner: object, name: str, hook: Callable[..., object]) -> None:
     vars(owner)[name] = functools.wraps(method)(functools.partial(hook, method))
 
 
+def wrap_everywhere(owner: object, name: str, hook: Callable[..., object]) -> None:
+    """Pass a function of a class or a module to `hook`, as its first argument, from now on."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def hooked(*args: object, **kwargs: object) -> object:
+        return hook(function, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
 class _Hooked(functools.partial[object]):
     """A method that goes through a hook. A copy or a pickle of its owner gets the plain method."""
 

@@ -11,6 +11,7 @@ from halfstep.core import alarms
 from halfstep.core.formats import Stored
 from halfstep.core.rules import Rule
 from halfstep.core.status import Status
+from halfstep.diagnosis.plan import Plan
 
 with _extras.frameworks_for("lightning"):
     import torch
@@ -19,6 +20,7 @@ with _extras.frameworks_for("lightning"):
     from torch.optim import Optimizer
 
     from halfstep.integrations import lightning as internals
+    from halfstep.integrations import lightning_checkpoints
     from halfstep.integrations.lightning_steps import AutomaticSteps
     from halfstep.torch._guard import Guard
     from halfstep.torch._manual import ManualSteps
@@ -29,6 +31,8 @@ __all__ = ["Precision"]
 _Method = Callable[..., Any]
 
 _STOCK_PLUGIN = plugins.MixedPrecision.__qualname__  # A checkpoint files a plugin's state so.
+
+lightning_checkpoints.install()
 
 
 class Precision(plugins.Precision):
@@ -80,6 +84,7 @@ class Precision(plugins.Precision):
         self.teardown()
         module = next(m for m in model.modules() if isinstance(m, LightningModule))
         self._module = module
+        self._guard.follow(module)
         if module.trainer.state.fn != "fit":
             return model, optimizers, lr_schedulers
         self._refuse_what_cannot_be_guarded(module, optimizers)
@@ -195,6 +200,14 @@ class Precision(plugins.Precision):
 
     def load_state_dict(self, state_dict: Stored) -> None:
         self._guard.load_state_dict(state_dict, self._module)
+
+    def _halfstep_resume(self, state_dict: Stored, module: LightningModule) -> None:
+        """Take the state that this plugin has reached in a process that Lightning started."""
+        self._guard.load_state_dict(state_dict, module)
+
+    def _halfstep_plan(self) -> Plan:
+        """What `plan_of` gives."""
+        return self._guard.plan()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take over the scale of a run that the stock plugin began."""

@@ -23,7 +23,8 @@ def prepare(
     """Make `trainer.train()` run in float16, safely. Changes the trainer in place, and returns it.
 
     It needs no `fp16=True`. The logs gain `loss_scale`, `skipped_steps` and, with `heal`,
-    `healed_steps`; `trainer.accelerator.scaler.status()` gives the rest.
+    `healed_steps`; `trainer.accelerator.scaler.status()` gives the rest. A plan that the model
+    carries in its config is applied.
 
     Args:
         trainer: A `transformers.Trainer`, or one of a subclass.
@@ -41,6 +42,8 @@ def prepare(
         hooks.guard = guard
     else:
         TrainerHooks(trainer, guard).install()
+    if trainer.model is not None:
+        guard.follow(trainer.model)
     return trainer
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -31,11 +32,11 @@ class Format:
         found = content.pop("version", None)
         found = found.item() if hasattr(found, "item") else found  # Checkpoints hold 0-d arrays.
         if found not in range(1, self.version + 1):
-            is_later = isinstance(found, numbers.Real) and float(found) > self.version
+            is_later = isinstance(found, numbers.Real) and not found <= self.version
             why = "A later release wrote it: upgrade halfstep." if is_later else "It is damaged."
             raise ValueError(
-                f"{self.title} has format version {found!r}, and this halfstep reads up to version "
-                f"{self.version}. {why}"
+                f"{self.title} has format version {reprlib.repr(found)}, and this halfstep reads "
+                f"up to version {self.version}. {why}"
             )
         for upgrade in self.upgrades[int(found) - 1 :]:
             content = upgrade(content)

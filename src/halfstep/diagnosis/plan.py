@@ -3,19 +3,14 @@
 import dataclasses
 import difflib
 import enum
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+import json
+from collections.abc import Mapping
+from typing import Any
 
+from halfstep._text import printable
 from halfstep.core import formats
-
-ROOT = "<model>"
-"""The path of the outermost layer."""
-
-Structure: TypeAlias = tuple[tuple[str, str], ...]
-"""The path and class name of every layer in a model, parents first."""
-
-_SEPARATORS = (".", "/")  # Between the parts of a path, in PyTorch and in Keras.
-_PEFT_BASE_MODEL = "base_model.model"
+from halfstep.diagnosis import placing, plan_checks
+from halfstep.diagnosis.placing import ROOT, Structure
 
 
 class Treatment(enum.IntEnum):
@@ -31,9 +26,11 @@ class Treatment(enum.IntEnum):
     """Everything in float32."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """A value that can be compared, stored, merged, sent to other ranks and applied again.
+    """Which of a model's layers are repaired, and how. `halfstep.repair` applies it.
+
+    It is a value, which can be compared, stored, merged with `|` and applied again.
 
     Attributes:
         layers: The paths of all the layers whose values are kept in float32.
@@ -44,6 +41,31 @@ class Plan:
     layers: tuple[str, ...] = ()
     structure: Structure = ()
     rescaled_layers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        layers = plan_checks.names("layers", self.layers)
+        rescaled = plan_checks.names("rescaled_layers", self.rescaled_layers)
+        strays = sorted(set(rescaled) - set(layers))
+        if strays:
+            raise plan_checks.malformed("each of `rescaled_layers` must be in `layers`", strays)
+        structure = plan_checks.structure(self.structure)
+        vars(self).update(layers=layers, rescaled_layers=rescaled, structure=structure)
+
+    def __repr__(self) -> str:
+        return f"Plan(layers={self.layers!r}, rescaled_layers={self.rescaled_layers!r})"
+
+    def to_json(self) -> str:
+        """The plan as JSON."""
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Plan":
+        """Read what `to_json` wrote. Given bytes, it finds their encoding.
+
+        Raises:
+            ValueError: If it is malformed, or over the limits on a plan's size.
+        """
+        return cls.from_dict(plan_checks.parsed(text, "a halfstep plan"))
 
     @classmethod
     def of(cls, treatments: Mapping[str, Treatment], structure: Structure = ()) -> "Plan":
@@ -64,29 +86,21 @@ class Plan:
         Raises:
             ValueError: If that model has no place for one of the layers.
         """
-        ours = dict(self.structure)
-        theirs = dict(structure)
-        differs_only_in_names = theirs != ours and list(theirs.values()) == list(ours.values())
-        if differs_only_in_names:
-            renamed = dict(zip(ours, theirs, strict=True))
-            return self.renamed(tuple(renamed[path] for path in self.layers), structure)
-
-        def fits(our_path: str, their_path: str) -> bool:
-            if their_path not in theirs:
-                return False
-            return our_path not in ours or ours[our_path] == theirs[their_path]
-
-        for paths in (self.layers, *self._if_wrapped(theirs), *self._if_unwrapped(theirs)):
-            if all(map(fits, self.layers, paths)):
-                return self.renamed(paths, structure)
-        missing = next(path for path in self.layers if not fits(path, path))
-        raise ValueError(self._no_place_for(missing, theirs))
+        paths = []
+        places = placing.places(self.layers, self.structure, structure)
+        for path, place in zip(self.layers, places, strict=True):
+            fits_any_model = path == ROOT and path in self.rescaled_layers
+            if place is None and not fits_any_model:
+                raise ValueError(self._no_place_for(path, dict(structure)))
+            paths.append(place or ROOT)
+        return self.renamed(tuple(paths), structure)
 
     def renamed(self, paths: tuple[str, ...], structure: Structure) -> "Plan":
         """The same treatments, for a model in which `layers` have those paths."""
-        ours = self.treatments
-        pairs = zip(self.layers, paths, strict=True)
-        return Plan.of({new: ours[old] for old, new in pairs}, structure)
+        treatments: dict[str, Treatment] = {}
+        for path, treatment in zip(paths, self.treatments.values(), strict=True):
+            treatments[path] = max(treatment, treatments.get(path, Treatment.AS_IT_IS))
+        return Plan.of(treatments, structure)
 
     def __or__(self, other: "Plan") -> "Plan":
         """The layers of both, each with the stronger of its treatments.
@@ -110,35 +124,22 @@ class Plan:
         return formats.PLAN.write(dataclasses.asdict(self))
 
     @classmethod
-    def from_dict(cls, stored: formats.Stored) -> "Plan":
+    def from_dict(cls, stored: object) -> "Plan":
         """Read what `to_dict` wrote, in this release or an earlier one."""
+        if not isinstance(stored, Mapping):
+            raise plan_checks.malformed("it must be an object with `layers`", stored)
+        if "findings" in stored:
+            raise ValueError("This is a report, and no plan. Read it with Report.from_json.")
         content = formats.PLAN.read(stored)
-        structure = tuple((path, kind) for path, kind in content["structure"])
-        return cls(tuple(content["layers"]), structure, tuple(content["rescaled_layers"]))
-
-    def _if_wrapped(self, theirs: dict[str, str]) -> Iterator[tuple[str, ...]]:
-        """What the paths might be, if the model has since been put inside another, as by PEFT."""
-        our_kind = dict(self.structure).get(ROOT)
-        for place, kind in theirs.items():
-            # A bare list of paths does not say what model it is for.
-            is_pefts_base = not self.structure and place == _PEFT_BASE_MODEL
-            if kind != our_kind and not is_pefts_base:
-                continue
-            for separator in _SEPARATORS:
-                prefix = place + separator
-                yield tuple(place if path == ROOT else prefix + path for path in self.layers)
-
-    def _if_unwrapped(self, theirs: dict[str, str]) -> Iterator[tuple[str, ...]]:
-        """What the paths might be, if their model was a part of ours, and was taken out."""
-        for place, kind in self.structure:
-            if kind == theirs.get(ROOT) and all(path.startswith(place) for path in self.layers):
-                with_separator = len(place) + 1
-                yield tuple(path[with_separator:] or ROOT for path in self.layers)
+        for entry in ("layers", "structure", "rescaled_layers"):
+            if entry not in content:
+                raise plan_checks.malformed(f"it must have `{entry}`", list(stored))
+        return cls(content["layers"], content["structure"], content["rescaled_layers"])
 
     def _no_place_for(self, path: str, theirs: dict[str, str]) -> str:
         """The message for a layer that the model lacks."""
         if self.structure:
-            kind = dict(self.structure).get(path, "layer")
+            kind = printable(dict(self.structure).get(path, "layer"))
             return (
                 f"The plan is for another model: this one has no {kind} at {path!r}. Run "
                 "halfstep.diagnose on this model."

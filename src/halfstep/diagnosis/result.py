@@ -1,6 +1,7 @@
 """What a diagnosis found, as plain data."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from halfstep.diagnosis.findings import FIXES, TITLES, Finding
 from halfstep.diagnosis.plan import Plan, Structure
@@ -100,6 +101,10 @@ class Result:
         if not self.ok and not self.float32_layers:
             raise ValueError(f"This report holds no repair plan. {self.verdict} {self.fix}")
         return Plan(tuple(self.float32_layers), self.structure, tuple(self.rescaled_layers))
+
+    def plan_for(self, structure: Sequence[tuple[str, str]]) -> list[str]:
+        """The plan's paths in a model with that structure, whose automatic names may differ."""
+        return list(self.plan().located_in(tuple(structure)).layers)
 
     def _remedy(self) -> str:
         rescaled = len(self.rescaled_layers)

@@ -1,12 +1,12 @@
-"""diffusers: the models in a pipeline. It goes by attributes, so it needs no import of it."""
+"""diffusers: the models in a pipeline, and their configs. It needs no import of the library."""
 
 from typing import Any
 
 from torch import nn
 
 
-def models_in(pipeline: Any) -> list[nn.Module]:
-    """Its components that are PyTorch modules, and not schedulers or tokenizers.
+def models_in(pipeline: Any) -> dict[str, nn.Module]:
+    """By name, its components that are PyTorch modules, and not schedulers or tokenizers.
 
     Raises:
         TypeError: If it is no pipeline.
@@ -17,4 +17,20 @@ def models_in(pipeline: Any) -> list[nn.Module]:
             "`model` must be a torch.nn.Module or a diffusers pipeline. Received: a "
             f"{type(pipeline).__name__}"
         )
-    return [component for component in components.values() if isinstance(component, nn.Module)]
+    return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+def has_config(module: nn.Module) -> bool:
+    """Whether it is one of diffusers' models, with the config that `save_pretrained` writes."""
+    return "_internal_dict" in vars(module) and hasattr(type(module), "register_to_config")
+
+
+def keep_in_config(model: Any, name: str, value: object) -> None:
+    """Loading keeps an entry that begins with an underscore, and warns of any other."""
+    if value != kept_in_config(model, name):
+        model.register_to_config(**{f"_{name}": value})
+
+
+def kept_in_config(model: Any, name: str) -> object:
+    """What `keep_in_config` stored, or `None`."""
+    return model.config.get(f"_{name}")

@@ -17,6 +17,17 @@ def wrapped_layer(children: Mapping[str, nn.Module]) -> nn.Module | None:
     return next((children[name] for name in _WRAPPED_LAYER if name in children), None)
 
 
+def has_adapters(module: nn.Module) -> bool:
+    """Whether it is PEFT's model, or one into which adapters were injected."""
+    is_own = "peft_config" in vars(module) or hasattr(type(module), "peft_config")
+    return is_own and isinstance(module.peft_config, dict)
+
+
+def is_tuner(name: str, child: nn.Module) -> bool:
+    """Whether a child of that name is the one that holds the base, in PEFT's model."""
+    return name == "base_model" and has_adapters(child)
+
+
 def _configs(model: nn.Module) -> list[Any]:
     return list(getattr(model, "peft_config", {}).values())
 
@@ -41,4 +52,5 @@ def save_config(config: Any, entries: dict[str, object], folder: str, **options:
 
 def kept_with_adapters(model: nn.Module, name: str) -> list[Any]:
     """What `keep_with_adapters` stored in the files that the model's adapters were loaded from."""
-    return [(config.auto_mapping or {}).get(name) for config in _configs(model)]
+    mappings = [config.auto_mapping for config in _configs(model)]
+    return [mapping.get(name) for mapping in mappings if isinstance(mapping, dict)]

@@ -11,10 +11,10 @@ PREPARE_INPUTS = "_prepare_inputs"
 """The trainer's method that moves a batch to its device. GRPO generates its text in an override."""
 
 
-def pretrained_model_in(model: nn.Module) -> nn.Module | None:
-    """The outermost module that has a Transformers config."""
-    with_config = (m for m in model.modules() if hasattr(vars(m).get("config"), "to_json_string"))
-    return next(with_config, None)
+def config_of(module: nn.Module) -> Any:
+    """The module's own Transformers config, or `None`."""
+    config = vars(module).get("config")
+    return config if hasattr(config, "to_json_string") else None
 
 
 def prepare_inputs(trainer: Any, batch: object, cls: Any = None) -> Any:

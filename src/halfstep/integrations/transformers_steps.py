@@ -16,7 +16,6 @@ from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
-from halfstep.torch import _precision
 from halfstep.torch._guard import Guard
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler_view import ScalerView
@@ -67,7 +66,6 @@ class TrainerHooks(ScalerView):
     def _train(self, train: _Method, *args: object, **kwargs: object) -> object:
         self.guard.abandon_step()
         self._logs = TrainerLogs()
-        _precision.record(self._trainer.model)
         handler = self._trainer.callback_handler
         self._is_in_train = True
         try:
@@ -93,6 +91,7 @@ class TrainerHooks(ScalerView):
     def _call_in_float16(
         self, method: _Method, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
+        self.guard.follow(self._trainer.model)
         with self._in_float16(model):
             return method(model, *args, **kwargs)
 
@@ -125,6 +124,7 @@ class TrainerHooks(ScalerView):
         # A search over hyperparameters makes a new accelerator; an earlier run, an old optimizer.
         trainer.accelerator.scaler = self
         trainer.optimizer.scaler = self
+        guard.follow(trainer.model)
         is_last = trainer.accelerator.sync_gradients
         try:
             guard.begin_pass(

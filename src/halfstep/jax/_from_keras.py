@@ -314,6 +314,9 @@ class KerasTrainer(Runner):
         self.sync()
         return _probe.of_float16_model(self._keras_model)
 
+    def _halfstep_plan(self) -> Plan:
+        return _precision.current_plan(self._keras_model)
+
     def _apply(self, plan: Plan) -> Undo:
         undo_plan = _precision.apply(self._keras_model, plan)
         self._compile_inference()

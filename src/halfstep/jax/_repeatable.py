@@ -19,14 +19,21 @@ class JaxStep(RepeatableStep):
     can_split = True
 
     def __init__(
-        self, run: Run, batch: Batch, *, probe: Callable[[], Probe], apply: Callable[[Plan], Undo]
+        self,
+        run: Run,
+        batch: Batch,
+        *,
+        probe: Callable[[], Probe],
+        plan: Callable[[], Plan],
+        apply: Callable[[Plan], Undo],
     ) -> None:
-        """`probe` and `apply` are the trainer's, since only it knows what kind of model it has."""
+        """The functions are the trainer's, since only it knows what kind of model it has."""
         self.rule = run.rule
         self.options = run.options
         self.batch = batch
         self._run = run
         self._probe = probe
+        self._plan = plan
         self._apply = apply
         self._rewind = run.bookmark_randomness() if self.options.heal else None
 
@@ -69,6 +76,9 @@ class JaxStep(RepeatableStep):
 
     def probe(self) -> Probe:
         return self._probe()
+
+    def plan(self) -> Plan:
+        return self._plan()
 
     def repair(self, plan: Plan) -> Undo:
         compiled = self._run.steps

@@ -39,6 +39,7 @@ class Runner(abc.ABC):
         self._options = options
         self._shard_slots = shard_slots
         self._supervisor = Supervisor(StallMonitor(alarms.JAX))
+        self._has_loaded_repairs = False
         self._earlier_compilations = 0  # Before the state last moved to another layout.
         self._placed: Run | None = None  # `None` while a Keras model is not built.
 
@@ -50,6 +51,10 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def _probe(self) -> Probe:
         """A probe of the model as it is now."""
+
+    @abc.abstractmethod
+    def _halfstep_plan(self) -> Plan:
+        """The plan that the model has now, which is what `plan_of` gives."""
 
     @abc.abstractmethod
     def _apply(self, plan: Plan) -> Undo:
@@ -99,7 +104,9 @@ class Runner(abc.ABC):
         """
         self._follow_mesh_of(batch)
         batch = self._run.layout.put_batch(batch)
-        step = JaxStep(self._run, batch, probe=self._probe, apply=self._apply)
+        step = JaxStep(
+            self._run, batch, probe=self._probe, plan=self._halfstep_plan, apply=self._apply
+        )
         with self._supervisor.running(step) as result:
             return {name: _as_array(value) for name, value in result.logs.items()}
 
@@ -142,9 +149,9 @@ class Runner(abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, as a pytree of sharded arrays that Orbax can save."""
         parts = {name: part for name, part in self._run.carry._asdict().items() if part is not None}
-        healer = self._supervisor.healer
-        if self._options.heal or healer.repairer.plan.layers:
-            record = records.to_bytes(healer.state_dict(), _ROOM_FOR_PLANS)
+        if self._options.heal or self._has_loaded_repairs:
+            stored = self._supervisor.healer.state_dict(self._halfstep_plan())
+            record = records.to_bytes(stored, _ROOM_FOR_PLANS)
             parts["healing"] = jax.device_put(record, self._run.layout.replicated)
         return formats.JAX_TRAINER.write(parts)
 
@@ -156,10 +163,11 @@ class Runner(abc.ABC):
 
     def _load_healing(self, content: formats.Stored) -> None:
         record = records.from_bytes(content["healing"]) if "healing" in content else None
-        self._supervisor.healer.load_state_dict(record, self._repair)
+        self._supervisor.healer.load_state_dict(record, self._halfstep_plan(), self._repair)
 
     def _repair(self, plan: Plan) -> None:
         self._apply(plan)
+        self._has_loaded_repairs = True
         self._run.steps = {}
 
     def _replace(self, **parts: PyTree) -> None:

@@ -137,6 +137,9 @@ class Trainer(Runner):
         probe.mesh = self._run.layout.mesh
         return probe
 
+    def _halfstep_plan(self) -> Plan:
+        return self._function.mixing.plan
+
     def _apply(self, plan: Plan) -> Undo:
         before = self._function.mixing
         self._mix(before.keeping(plan))

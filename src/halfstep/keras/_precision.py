@@ -82,6 +82,12 @@ def _forget_compiled_functions(model: keras.Model) -> None:
                 layer.generate_function = None
 
 
+def current_plan(model: keras.Model) -> Plan:
+    """The layers that have a treatment now."""
+    treatments = {path: _treatments.of(layer) for path, _, layer in _layers.walk(model)}
+    return Plan.of(treatments, _layers.structure(model))
+
+
 def carried_plan(model: keras.Model) -> Plan | None:
     """A repaired model loads repaired, so there is nothing left to apply."""
     layers = [layer for _, _, layer in _layers.walk(model)]

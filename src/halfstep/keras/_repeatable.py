@@ -8,7 +8,7 @@ from keras import ops
 from halfstep.core.state import State, Tensor
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
-from halfstep.keras import _probe
+from halfstep.keras import _precision, _probe
 from halfstep.keras._backends import replicas, scalars
 from halfstep.keras._backends.base import TrainCall
 from halfstep.keras._functions import GuardedFunctions
@@ -76,6 +76,9 @@ class KerasStep(RepeatableStep):
     def probe(self) -> Probe:
         self._call.refresh()
         return _probe.of_float16_model(self._model)
+
+    def plan(self) -> Plan:
+        return _precision.current_plan(self._model)
 
     def repair(self, plan: Plan) -> Undo:
         return self._functions.repair(plan)

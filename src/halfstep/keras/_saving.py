@@ -32,6 +32,10 @@ class SavedState(keras.Layer):
     def _seeds(self) -> list[keras.Variable]:
         return [] if self._scaler.model is None else seeds_of(self._scaler.model)
 
+    def _plan(self) -> Plan:
+        model = self._scaler.model
+        return Plan() if model is None else _precision.current_plan(model)
+
     def _repair(self, plan: Plan) -> None:
         if self._scaler.model is None:
             raise ValueError(
@@ -48,9 +52,9 @@ class SavedState(keras.Layer):
         for name, value in formats.KERAS_SCALER.write(content).items():
             dtype = np.float32 if name in FLOAT_FIELDS else np.int64
             store[name] = np.array(value, dtype)
-        healer = self._scaler.supervisor.healer
-        if healer.has_history:
-            store["healing"] = records.to_bytes(healer.state_dict())
+        record = self._scaler.supervisor.healer.record(self._plan())
+        if record is not None:
+            store["healing"] = records.to_bytes(record)
 
     def load_own_variables(self, store: Store) -> None:
         """Load all that, and repair the model as the record says."""
@@ -60,7 +64,7 @@ class SavedState(keras.Layer):
         content = formats.KERAS_SCALER.read({name: np.array(store[name]) for name in names})
         self._scaler.adopt(State(*(content[name].item() for name in State._fields)))
         record = records.from_bytes(content["healing"]) if "healing" in content else None
-        self._scaler.supervisor.healer.load_state_dict(record, self._repair)
+        self._scaler.supervisor.healer.load_state_dict(record, self._plan(), self._repair)
         seeds = self._seeds()
         if len(seeds) == len(content["seeds"]):
             for seed, value in zip(seeds, content["seeds"], strict=True):

@@ -9,9 +9,9 @@ from halfstep.core import formats, machine
 from halfstep.core.alarms import Advice
 from halfstep.core.state import HOST, State
 from halfstep.diagnosis.plan import Plan
-from halfstep.step import examination
+from halfstep.step import examination, repairing
 from halfstep.step.engine import StepResult, scaler_logs
-from halfstep.step.repairing import Proposal, Repairer
+from halfstep.step.repairing import Proposal
 from halfstep.step.repeatable import MOST_PIECES, RepeatableStep, in_pieces
 
 HEALED_STEPS = "healed_steps"
@@ -26,7 +26,7 @@ _NO_MEMORY = "the batch was skipped, because float32 runs out of memory on it."
 
 
 class Healer:
-    """One run's healing, and all that it remembers.
+    """One run's healing, and its counts. The repairs belong to the model.
 
     A heal is whole or undone. Unless the batch is applied, the model, the scaler and the random
     state end as the skip of the first attempt left them. After an exception, the step does not
@@ -34,7 +34,6 @@ class Healer:
     """
 
     def __init__(self) -> None:
-        self.repairer = Repairer()
         self.healed_steps = 0
         self._unplanned = 0  # Steps that were applied in float32 since the last repair.
         self._pieces = 1  # Of each micro-batch, for the repaired model to fit in memory.
@@ -42,21 +41,15 @@ class Healer:
         self._messages: list[str] = []
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        """Read a pickle. The second release kept the plan here, and the count in the monitor."""
-        if "repairer" not in stored:
-            stored["repairer"] = Repairer(stored.pop("plan"))
+        """Read a pickle. The second release kept a copy of the plan, and the count elsewhere."""
+        if "plan" in stored:
+            del stored["plan"]
             stored["healed_steps"] = getattr(stored.pop("_watch"), "healed_steps", 0)
             stored["_messages"] = []
         vars(self).update(stored)
 
-    @property
-    def has_history(self) -> bool:
-        """Whether there is anything for a checkpoint to keep."""
-        return bool(self.healed_steps or self.repairer.plan.layers)
-
     def start_on_another_model(self) -> None:
-        """Forget the repairs, which were made to an earlier model."""
-        self.repairer = Repairer()
+        """Forget what was learnt of an earlier model."""
         self._unplanned = 0
         self._pieces = 1
 
@@ -78,7 +71,7 @@ class Healer:
     def _first_attempt(self, step: RepeatableStep) -> StepResult:
         """Repairs take memory, which smaller pieces make up for."""
         # Other ranks would wait for ever on one that ran out of memory and began again.
-        if not (self.repairer.plan.layers and step.can_split and step.is_alone):
+        if not (self.healed_steps and step.can_split and step.is_alone):
             return step.attempt(pieces=self._pieces)
         result, self._pieces = in_pieces(lambda pieces: step.attempt(pieces=pieces), self._pieces)
         return result
@@ -124,7 +117,7 @@ class Healer:
         step.rewind()
         if diagnoses.error:
             self._tell_of_error("diagnose the batch", diagnoses.error, advice)
-        return self.repairer.propose(diagnoses.reports)
+        return repairing.propose(step.plan(), diagnoses.reports)
 
     def _attempt_repaired(
         self, step: RepeatableStep, before: State, proposal: Proposal
@@ -143,7 +136,6 @@ class Healer:
             undo.pop_all()
         last = step.read_state()
         step.write_state(machine.after_retries(HOST, step.rule, before, last, start.scale))
-        self.repairer.keep(proposal)
         self._pieces = pieces
         self._unplanned = 0
         self._messages.append(proposal.describe())
@@ -188,11 +180,15 @@ class Healer:
             self._told.add(topic)
             self._messages.append(f"{message} This is said once.")
 
-    def state_dict(self) -> dict[str, Any]:
-        """The record of repairs."""
+    def record(self, plan: Plan) -> dict[str, Any] | None:
+        """`state_dict`, or `None` if there is nothing for a checkpoint to keep."""
+        return self.state_dict(plan) if self.healed_steps or plan.layers else None
+
+    def state_dict(self, plan: Plan) -> dict[str, Any]:
+        """The record of repairs, for a model that has this plan."""
         return formats.HEALING.write(
             {
-                "plan": self.repairer.plan.to_dict(),
+                "plan": plan.to_dict(),
                 "pieces": self._pieces,
                 HEALED_STEPS: self.healed_steps,
                 "unplanned": self._unplanned,
@@ -200,11 +196,21 @@ class Healer:
         )
 
     def load_state_dict(
-        self, stored: formats.Stored | None, repair: Callable[[Plan], object]
+        self, stored: formats.Stored | None, current: Plan, repair: Callable[[Plan], object]
     ) -> None:
-        """Resume from a record, and `repair` as it says. With none, the counts start over."""
-        content = formats.HEALING.read(stored or Healer().state_dict())
-        self.repairer.resume(Plan.from_dict(content["plan"]), repair)
+        """Resume from a record. With none, the counts start over.
+
+        Args:
+            stored: The record.
+            current: The model's plan. Repairs that were made after the checkpoint stay.
+            repair: Applies a plan to the model. It is called only if the record's adds anything.
+        """
+        content = formats.HEALING.read(stored or Healer().state_dict(Plan()))
+        if content.keys() != {"plan", "pieces", HEALED_STEPS, "unplanned"}:
+            raise ValueError("The checkpoint's record of repairs is damaged.")
+        plan = current | Plan.from_dict(content["plan"])
+        if plan.treatments != current.treatments:
+            repair(plan)
         self.healed_steps = content[HEALED_STEPS]
         self._unplanned = content["unplanned"]
         self._pieces = max(self._pieces, content["pieces"])

@@ -7,6 +7,9 @@ import numpy as np
 
 from halfstep.core import formats
 from halfstep.core.state import Tensor
+from halfstep.diagnosis import plan_checks
+
+_DAMAGED = "The checkpoint's record of repairs is damaged."
 
 
 def to_bytes(stored: formats.Stored, size: int = 0) -> np.ndarray:
@@ -23,6 +26,10 @@ def from_bytes(array: Tensor) -> formats.Stored:
     """Unpack what `to_bytes` made."""
     packed = np.asarray(array, np.uint8).tobytes()
     try:
-        return json.loads(zlib.decompressobj().decompress(packed))
-    except (zlib.error, ValueError) as error:
-        raise ValueError("The checkpoint's record of repairs is damaged.") from error
+        # What is longer is cut off, and so is no JSON.
+        stored = json.loads(zlib.decompressobj().decompress(packed, plan_checks.MOST_BYTES))
+    except (zlib.error, ValueError, RecursionError) as error:
+        raise ValueError(_DAMAGED) from error
+    if not isinstance(stored, dict):
+        raise ValueError(_DAMAGED)
+    return stored

@@ -42,6 +42,10 @@ class RepeatableCall(abc.ABC):
         """
 
     @abc.abstractmethod
+    def plan(self) -> Plan:
+        """The one that the model has now."""
+
+    @abc.abstractmethod
     def repair(self, plan: Plan) -> Undo:
         """Apply the plan, and return a function that takes that back.
 

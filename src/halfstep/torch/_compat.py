@@ -35,6 +35,9 @@ T = TypeVar("T")
 COMPILED_MODULE = "_orig_mod"
 """What `torch.compile` adds to the path of every module inside the one that it wraps."""
 
+WRAPPED_MODULES = (COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""That, and what the wrappers for checkpointing and for FSDP add."""
+
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
 
@@ -148,14 +151,6 @@ def is_dense(tensor: Tensor) -> bool:
 
 def _is_distributeds(cls: type) -> bool:
     return cls.__module__.startswith("torch.distributed")
-
-
-def forget_compiled_code() -> None:
-    """Compiled code does not notice that a module's `forward` was replaced.
-
-    The compiler files its code by function and not by model, so all of it has to go.
-    """
-    torch.compiler.reset()
 
 
 @torch.compiler.assume_constant_result  # So it runs as plain Python, while a graph is traced.

@@ -56,7 +56,8 @@ class Guard:
         self.phase = Phase.BETWEEN_STEPS
         self.recording: Recording | None = None
         self._cache = MutationCache()
-        self._checked = weakref.WeakSet[object]()  # The optimizers and models seen so far.
+        self._checked = weakref.WeakSet[object]()  # The optimizers seen so far.
+        self._followed: weakref.ref[nn.Module] | None = None
         self._has_scaled = False  # In the present update.
         self._about_no_loss: str | None = None  # If one of its passes had none.
         self._has_told_of_no_loss = False
@@ -70,7 +71,7 @@ class Guard:
         return Guard, arguments, self.state_dict()
 
     def __setstate__(self, stored: formats.Stored) -> None:
-        # A model that was pickled beside it has its repairs already. `_follow` sees if it has not.
+        # A model that was pickled beside it has its repairs already.
         self._load(stored, repair=lambda plan: None)
 
     # One update
@@ -116,12 +117,19 @@ class Guard:
             self.scaler.joins.follow_models_in(model)
             _optimizers.warn_of_bfloat16(weights)
 
-    def _follow(self, model: nn.Module) -> None:
-        """A search over hyperparameters makes a new model for each run, without the repairs."""
-        healer = self.supervisor.healer
-        if model not in self._checked and not _precision.is_applied(model, healer.repairer.plan):
-            healer.start_on_another_model()
-        self._checked.add(model)
+    def follow(self, model: nn.Module) -> None:
+        """The loop is about to run this model. A search or a second fold brings a new one."""
+        if self._followed is not None:
+            if self._followed() is model:
+                return
+            self.supervisor.healer.start_on_another_model()
+        _precision.apply_carried(model)
+        self._followed = weakref.ref(model)
+
+    def plan(self) -> Plan:
+        """That of the latest model."""
+        model = None if self._followed is None else self._followed()
+        return Plan() if model is None else _precision.current_plan(model)
 
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a micro-batch's loss by the scale."""
@@ -150,7 +158,6 @@ class Guard:
         self._expect("The optimizer was stepped", Phase.BETWEEN_PASSES)
         assert self.recording is not None
         self._signals.enter_context(_interrupts.deferred())
-        self._follow(subject.model)
         step = RecordedStep(subject, self.recording, optimizer, self.scaler, self.options)
         losses = [each.loss for each in self.recording.passes if each.loss is not None]
         if losses and not self._has_scaled:
@@ -244,7 +251,7 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the repairs, in a form that the stock scaler loads too."""
-        return _stock.state_dict(self.scaler, self.supervisor.healer)
+        return _stock.state_dict(self.scaler, self.supervisor.healer.record(self.plan()))
 
     def load_state_dict(self, stored: formats.Stored, model: nn.Module | None) -> None:
         """Load this class's state, with its repairs, or the stock scaler's."""
@@ -255,14 +262,16 @@ class Guard:
             _precision.apply(model, plan)
 
         if model is not None:
-            self._follow(model)
+            self.follow(model)
         self._load(stored, repair)
 
     def _load(self, stored: formats.Stored, repair: Callable[[Plan], None]) -> None:
-        self.supervisor.healer.load_state_dict(stored.get("halfstep", {}).get("healing"), repair)
+        record = stored.get("halfstep", {}).get("healing")
+        self.supervisor.healer.load_state_dict(record, self.plan(), repair)
         _stock.load_state_dict(self.scaler, stored, keep_rule=True)
 
     def take_over_from(self, other: "Guard") -> None:
         """Go on from another guard of the same model, under this one's rule and options."""
         self.scaler.replace(other.scaler.store.read())
         self.supervisor.healer = other.supervisor.healer
+        self._followed = other._followed

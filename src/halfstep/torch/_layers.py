@@ -20,10 +20,10 @@ def bare(model: nn.Module) -> nn.Module:
 
 
 def all_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Every module by its path, which is the same with or without `torch.compile` or DDP."""
+    """Every module by its path, which is the same with or without the wrappers of PyTorch."""
     found = {}
     for name, module in bare(model).named_modules():
-        parts = [part for part in name.split(".") if part != _compat.COMPILED_MODULE]
+        parts = [part for part in name.split(".") if part not in _compat.WRAPPED_MODULES]
         path = ".".join(parts) or ROOT
         found[path] = module
     return found
@@ -34,7 +34,7 @@ def modules(model: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for path, module in all_modules(model).items():
         holder = found.get(parent(path))
-        if path == ROOT or (holder is not None and not _is_leaf(holder)):
+        if path == ROOT or (holder is not None and not is_leaf(holder)):
             found[path] = module
     return found
 
@@ -44,15 +44,20 @@ def parent(path: str) -> str:
     return path.rpartition(".")[0] or ROOT
 
 
+def joined(outer: str, inner: str) -> str:
+    """The path of a layer, given that of a module around it and its own within that."""
+    return ".".join(path for path in (outer, inner) if path != ROOT) or ROOT
+
+
 def _adapted(module: nn.Module) -> nn.Module:
     """The layer that an adapter wraps, or the module itself. With its adapter it counts as one."""
     inner = peft.wrapped_layer(_compat.children(module))
-    if inner is None or not _is_leaf(inner):
+    if inner is None or not is_leaf(inner):
         return module
     return _adapted(inner)
 
 
-def _is_leaf(module: nn.Module) -> bool:
+def is_leaf(module: nn.Module) -> bool:
     """Whether it counts as one layer, with all that is inside it."""
     if isinstance(module, nn.MultiheadAttention):
         return True  # It uses its children's weights without calling them.
@@ -70,28 +75,33 @@ def structure(model: nn.Module) -> Structure:
     return tuple((path, _kind(module)) for path, module in modules(model).items())
 
 
+def structure_with_parts(model: nn.Module) -> Structure:
+    """With the parts of a leaf too, such as those of an adapter."""
+    return tuple((path, _kind(module)) for path, module in all_modules(model).items())
+
+
 def has_products(module: nn.Module) -> bool:
     """Whether it has a weight of its own for a matrix product or a convolution."""
     if isinstance(_adapted(module), _WITHOUT_PRODUCTS):
         return False
-    own_weights = module.parameters(recurse=_is_leaf(module))
+    own_weights = module.parameters(recurse=is_leaf(module))
     return any(weight.ndim > 1 for weight in own_weights)
 
 
 def describe(path: str, module: nn.Module) -> Layer:
     """The module as the diagnosis sees it."""
     inner = _adapted(module)
-    is_leaf = _is_leaf(module)
+    has_no_layers = is_leaf(module)
     return Layer(
         path=path,
         name=path.rpartition(".")[2],
         kind=_kind(module),
         parent=None if path == ROOT else parent(path),
-        is_leaf=is_leaf,
+        is_leaf=has_no_layers,
         is_list=isinstance(module, _LISTS),
-        shapes=tuple(tuple(weight.shape) for weight in inner.parameters(recurse=is_leaf)),
+        shapes=tuple(tuple(weight.shape) for weight in inner.parameters(recurse=has_no_layers)),
         # Autocast casts down for matrix products and convolutions, and for little else.
-        casts_inputs=is_leaf and has_products(module) and not _repair.is_treated(module),
+        casts_inputs=has_no_layers and has_products(module) and not _repair.is_treated(module),
         epsilon=smallest_epsilon(module),
         code=None if _compat.is_pytorchs_own(inner) else _compat.users_class(inner),
     )

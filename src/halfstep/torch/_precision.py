@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep.diagnosis import carrying
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan, Treatment
 from halfstep.diagnosis.trace import ROOT
-from halfstep.integrations import bitsandbytes, diffusers, offloading, peft, transformers
+from halfstep.integrations import bitsandbytes, offloading
 from halfstep.step.repeatable import Undo
-from halfstep.torch import _compat, _layers, _repair
+from halfstep.torch import _compat, _layers, _plans, _repair, _saving
 from halfstep.torch._halves import HALVES, is_half
 from halfstep.torch._repair import AutocastForward, NormForward
 
-_IN_CONFIG = "halfstep_plan"
 _FUSED_PATH = ("activation_relu_or_gelu", "use_nested_tensor")
 
 
@@ -34,87 +34,51 @@ def apply(model: nn.Module, plan: Plan) -> None:
     )
     treatments = plan.located_in(structure + parts).treatments
     _treat(model, {everything[path]: treatment for path, treatment in treatments.items()})
-    record(model)
+    _plans.record(model)
+    _saving.watch(model)
 
 
-def full_range(model: Any) -> Any:
-    """Rescale all of a module, or of each module in a pipeline."""
-    for module in [model] if isinstance(model, nn.Module) else diffusers.models_in(model):
-        apply(module, ALL_RESCALED)
+def full_range(model: nn.Module) -> nn.Module:
+    """Rescale all of it."""
+    apply(model, ALL_RESCALED)
     return model
 
 
 def apply_undoably(model: nn.Module, plan: Plan) -> Undo:
     """`apply`, with a function that takes it back."""
-    restore_overrides = _bookmark_overrides(model)
-
-    def undo() -> None:
-        restore_overrides()
-        _forget_record(model)
-        record(model)
-
-    with contextlib.ExitStack() as on_error:
-        on_error.callback(undo)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_plans.bookmark_records(model))
+        undo.callback(_bookmark_overrides(model))
         apply(model, plan)
-        on_error.pop_all()
-    return undo
+        return undo.pop_all().close
+
+
+def apply_where_it_fits(model: nn.Module, plan: Plan) -> None:
+    """For a plan that came with the weights, which a part of their model may have loaded."""
+    located = carrying.where_it_fits(plan, _layers.structure_with_parts(model))
+    apply(model, Plan.of(located.treatments))
+
+
+def apply_carried(model: nn.Module) -> None:
+    """Apply any plan that came with the model's weights."""
+    plan = _plans.in_configs(model, must_fit=False)
+    if plan is not None and plan.layers:
+        apply(model, plan)
+
+
+def current_plan(model: nn.Module) -> Plan:
+    """The plan that is in force."""
+    return _plans.current(model)
+
+
+def carried_plan(model: nn.Module) -> Plan | None:
+    """The plan that came with the weights, or else the one that is in force already."""
+    plan = _plans.in_configs(model, must_fit=True) or current_plan(model)
+    return plan if plan.layers else None
 
 
 def _with_tables(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-
-
-def record(model: nn.Module) -> None:
-    """Note the plan in the configs that Transformers and PEFT save."""
-    pretrained = transformers.pretrained_model_in(model)
-    if pretrained is None:
-        return
-    plan = current_plan(pretrained)
-    if not plan.layers:
-        return
-    named = tuple((path, kind) for path, kind in plan.structure if path in (ROOT, *plan.layers))
-    stored = plan.renamed(plan.layers, named).to_dict()
-    setattr(pretrained.config, _IN_CONFIG, stored)
-    peft.keep_with_adapters(_layers.bare(model), _IN_CONFIG, stored)
-
-
-def _forget_record(model: nn.Module) -> None:
-    pretrained = transformers.pretrained_model_in(model)
-    if pretrained is not None:
-        vars(pretrained.config).pop(_IN_CONFIG, None)
-        peft.keep_nothing_with_adapters(_layers.bare(model))
-
-
-def current_plan(model: nn.Module) -> Plan:
-    """The layers that have a stronger treatment now than the layer around them."""
-    modules = _layers.modules(model)
-    treatments = {}
-    for path, module in modules.items():
-        treatment = _repair.treatment_of(module)
-        if path == ROOT or treatment > _repair.treatment_of(modules[_layers.parent(path)]):
-            treatments[path] = treatment
-    return Plan.of(treatments, _layers.structure(model))
-
-
-def is_applied(model: nn.Module, plan: Plan) -> bool:
-    """Whether each of the plan's layers has at least its treatment."""
-    try:
-        wanted = plan.located_in(_layers.structure(model)).treatments
-    except ValueError:  # It is for another model.
-        return False
-    modules = _layers.modules(model)
-    return all(_repair.treatment_of(modules[path]) >= wanted[path] for path in wanted)
-
-
-def carried_plan(model: nn.Module) -> Plan | None:
-    """The plan that `save_pretrained` kept, or else the one that is applied already."""
-    candidates = peft.kept_with_adapters(_layers.bare(model), _IN_CONFIG)
-    pretrained = transformers.pretrained_model_in(model)
-    if pretrained is not None:
-        candidates.append(getattr(pretrained.config, _IN_CONFIG, None))
-    stored = next(filter(None, candidates), None)
-    plan = current_plan(model) if stored is None else Plan.from_dict(stored)
-    return plan if plan.layers else None
 
 
 def _treat(model: nn.Module, chosen: Mapping[nn.Module, Treatment]) -> None:
@@ -123,9 +87,15 @@ def _treat(model: nn.Module, chosen: Mapping[nn.Module, Treatment]) -> None:
         _repair.treat(module, treatment)
     root = _layers.all_modules(model)[ROOT]
     if chosen and not _repair.is_treated(root):
-        vars(root)[_compat.CONVERT] = functools.partial(_convert_and_blend, root)
-        vars(root)[_compat.SCRIPT] = functools.partial(_repair.for_torchscript, root)
+        # Any of these may become a model of its own, as the base does when adapters are merged.
+        for holder in filter(_holds_a_repair, _with_tables(root)):
+            vars(holder)[_compat.CONVERT] = functools.partial(_convert_and_blend, holder)
+            vars(holder)[_compat.SCRIPT] = functools.partial(_repair.for_torchscript, holder)
         _autocast_unrepaired(root)
+
+
+def _holds_a_repair(module: nn.Module) -> bool:
+    return not _repair.is_treated(module) and any(map(_repair.is_treated, module.modules()))
 
 
 def _convert_and_blend(

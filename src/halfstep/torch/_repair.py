@@ -27,6 +27,7 @@ _PINNED = "_halfstep_float32"
 _RESCALED = "_halfstep_rescaled"
 OVERRIDES = (
     "forward",
+    "state_dict",
     _compat.CALL,
     _compat.CONVERT,
     _compat.REPLICATE,

@@ -124,15 +124,11 @@ class TorchStep(RepeatableStep):
             raise NotFloat16Error("The model does not compute in float16.")
         return _StepProbe(self._subject, self._scope, self._set_up_for)
 
+    def plan(self) -> Plan:
+        return _precision.current_plan(self._subject.model)
+
     def repair(self, plan: Plan) -> Undo:
-        undo_plan = _precision.apply_undoably(self._subject.model, plan)
-        _compat.forget_compiled_code()
-
-        def undo() -> None:
-            undo_plan()
-            _compat.forget_compiled_code()
-
-        return undo
+        return _precision.apply_undoably(self._subject.model, plan)
 
     @property
     def is_alone(self) -> bool:

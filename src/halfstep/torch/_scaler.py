@@ -132,11 +132,11 @@ class Scaler:
             self.monitor.reset()
         self.monitor.after(1, self.rule, store.read, explain)
 
-    def state_dict(self, healer: Healer | None = None) -> dict[str, Any]:
-        """The rule and the state, with the healer's record if it has one."""
+    def state_dict(self, record: formats.Stored | None = None) -> dict[str, Any]:
+        """The rule and the state, with the record of repairs if there is one."""
         content = {"rule": settings.rule_to_dict(self.rule), "state": self.store.read()._asdict()}
-        if healer is not None and healer.has_history:
-            content["healing"] = healer.state_dict()
+        if record is not None:
+            content["healing"] = dict(record)
         return formats.TORCH_SCALER.write(content)
 
 

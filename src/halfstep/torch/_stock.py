@@ -5,7 +5,6 @@ from typing import Any
 
 from halfstep.core import formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
-from halfstep.step.healing import Healer
 from halfstep.torch import _scaler
 from halfstep.torch._scaler import Scaler
 
@@ -21,9 +20,9 @@ def as_backoff(rule: Rule) -> Backoff:
     return Backoff(**dataclasses.asdict(rule))
 
 
-def state_dict(scaler: Scaler, healer: Healer | None = None) -> dict[str, Any]:
+def state_dict(scaler: Scaler, record: formats.Stored | None = None) -> dict[str, Any]:
     """The stock class's five entries, and the rest of the state under "halfstep"."""
-    ours = scaler.state_dict(healer)
+    ours = scaler.state_dict(record)
     backoff = as_backoff(scaler.rule)
     return {
         "scale": ours["state"]["scale"],

@@ -83,6 +83,8 @@ class Trainer:
             _optimizers.warn_of_bfloat16(weights)
         if clip_norm is not None:
             clip_norm = checks.number("clip_norm", clip_norm, 0, math.inf)
+        if dtype == torch.float16:
+            _precision.apply_carried(model)
         self.model = model
         self.optimizer = optimizer
         self.scheduler = scheduler
@@ -151,13 +153,15 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """The scaler's state and any repairs. Save it beside the model's and the optimizer's."""
-        return self._scaler.state_dict(self._supervisor.healer)
+        record = self._supervisor.healer.record(_precision.current_plan(self.model))
+        return self._scaler.state_dict(record)
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`, under this trainer's rule, and with the repairs that it had."""
         _, state = _scaler.parse(state_dict)
         repair = functools.partial(_precision.apply, self.model)
-        self._supervisor.healer.load_state_dict(state_dict.get("healing"), repair)
+        current = _precision.current_plan(self.model)
+        self._supervisor.healer.load_state_dict(state_dict.get("healing"), current, repair)
         self._scaler.replace(state)
 
 
