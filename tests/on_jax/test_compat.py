@@ -13,7 +13,15 @@ from jax.experimental import pallas
 from jax.extend import core
 
 from halfstep._arrays import jax as arrays
-from halfstep.jax import _compat, _fixed_bodies, _operations, _tracing, loss_scaled, scale_loss
+from halfstep.jax import (
+    _compat,
+    _fixed_bodies,
+    _nnx,
+    _operations,
+    _tracing,
+    loss_scaled,
+    scale_loss,
+)
 
 X = jnp.arange(16.0).reshape(4, 4)
 
@@ -269,5 +277,6 @@ def test_jit_compares_the_static_data_of_a_state_when_it_reuses_a_function():
 def test_a_flax_variable_is_recognized_and_named_without_its_box():
     variable = nnx.Param(X)
     split = _tracing.Split({"kernel": variable, "tied": variable})
-    assert len(split.variables) == len(split.arrays) == 1
+    assert _nnx.is_variable(variable)
+    assert len(split.arrays) == 1
     assert [_tracing.path_name(path) for path in split.paths] == ["kernel"]

@@ -7,24 +7,13 @@ import jax
 import numpy as np
 
 from halfstep._arrays.jax import PyTree
-from halfstep.jax._operations import HALVES
+from halfstep.jax._nnx import Mutables, is_variable
 from halfstep.jax._partition import partition
 
 _BOXES = ("value", "raw_value")  # What Flax adds to the path of a variable's array.
 
 Path: TypeAlias = tuple[object, ...]
 Shown: TypeAlias = Callable[[Path, Any], Any]
-
-
-def _is_variable(node: object) -> bool:
-    """Whether it is a Flax NNX variable, which a module changes in place."""
-    return any(cls.__name__ == "Variable" and "nnx" in cls.__module__ for cls in type(node).__mro__)
-
-
-def _content(variable: PyTree) -> PyTree:
-    """The array in a Flax NNX variable, or `None` if it is empty."""
-    leaves = jax.tree.leaves(variable)
-    return leaves[0] if leaves else None
 
 
 def is_array(leaf: object) -> bool:
@@ -48,12 +37,11 @@ class Split:
     Attributes:
         arrays: The arrays. That of a shared variable is there once.
         paths: The path of each array. For a shared variable it is the first.
-        variables: The Flax NNX variables, each once.
     """
 
     def __init__(self, tree: PyTree) -> None:
         # A node is a variable, or else a leaf.
-        nodes_with_paths, self._structure = jax.tree.flatten_with_path(tree, is_leaf=_is_variable)
+        nodes_with_paths, self._structure = jax.tree.flatten_with_path(tree, is_leaf=is_variable)
         distinct_nodes: list[PyTree] = []
         distinct_paths = []
         index_by_variable_id: dict[int, int] = {}
@@ -62,13 +50,12 @@ class Split:
             if id(node) in index_by_variable_id:
                 self._index_by_position.append(index_by_variable_id[id(node)])
                 continue
-            if _is_variable(node):
+            if is_variable(node):
                 index_by_variable_id[id(node)] = len(distinct_nodes)
             self._index_by_position.append(len(distinct_nodes))
             distinct_nodes.append(node)
             distinct_paths.append(path)
 
-        self.variables = [node for node in distinct_nodes if _is_variable(node)]
         self.arrays, inner_paths, self._remainder = partition(distinct_nodes, is_array)
         self.paths = [
             (*distinct_paths[node_key.idx], *path_in_node)
@@ -84,7 +71,6 @@ class Split:
         """Give up the arrays, which must not outlive their trace. `join` still works."""
         arrays = self.arrays
         self.arrays = []
-        self.variables = []
         return arrays
 
     def join(self, arrays: Sequence[jax.Array]) -> PyTree:
@@ -118,6 +104,7 @@ class Traced:
         shown: Shown | None = None,
     ) -> None:
         self._given = Split((function, args, kwargs))
+        self._mutables = Mutables((function, args, kwargs))
         self.function = function
         self.arrays = self._given.arrays
         self.paths: list[Path] = list(self._given.paths)
@@ -126,29 +113,17 @@ class Traced:
         self.closed = jax.make_jaxpr(self._call_on_arrays)(*inputs)
 
     def _call_on_arrays(self, *arrays: jax.Array) -> list[jax.Array]:
-        """Return the arrays in the result, and the new contents of the variables that changed."""
+        """Return the arrays in the result, and in what changed in Flax NNX modules."""
         given = self._given.join(arrays)
-        variables = Split(given).variables
-        before = [_content(variable) for variable in variables]
+        copies = Mutables(given)
+        before = copies.snapshot()
         function, args, kwargs = given
         result = function(*args, **kwargs)
-        changed = {}
-        for index, variable in enumerate(variables):
-            if _content(variable) is not before[index]:
-                changed[index] = _content(variable)
-        self._returned = Split((result, changed))
+        self._returned = Split((result, copies.changes_since(before)))
         return self._returned.release()
 
     def finish(self, arrays: Sequence[jax.Array]) -> PyTree:
-        """Make the function's result from the jaxpr's, and update the variables that it changed."""
-        result, changed = self._returned.join(arrays)
-        for index, value in changed.items():
-            variable = self._given.variables[index]
-            if _is_half(_content(variable)):
-                value = value.astype(_content(variable).dtype)
-            variable[...] = value
+        """Make the function's result from the jaxpr's, and update the modules that it changed."""
+        result, changes = self._returned.join(arrays)
+        self._mutables.apply(changes)
         return result
-
-
-def _is_half(array: Any) -> bool:
-    return is_array(array) and array.dtype in HALVES
