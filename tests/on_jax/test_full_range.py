@@ -191,6 +191,74 @@ def test_scatters_and_reductions_that_were_cast_by_hand_have_float32s_range(name
         assert distance(actual, wanted) < 1e-6
 
 
+def among_positives(x):
+    return {"where": x > 0, "axis": 1}
+
+
+WITH_INFINITIES = {
+    "running minimum": lambda x: jnp.minimum(jnp.full(8, jnp.inf, x.dtype), x),
+    "running maximum": lambda x: jnp.maximum(jnp.full(8, -jnp.inf, x.dtype), x),
+    "initial": lambda x: jnp.min(x, initial=jnp.inf, **among_positives(x)),
+    "softmax": lambda x: jax.nn.softmax(-x, **among_positives(x)),
+    "segment_min": lambda x: jax.ops.segment_min(x, GROUPS, 4),
+    "segment_max": lambda x: jax.ops.segment_max(x, GROUPS, 4),
+    "set": lambda x: x.at[0].set(-jnp.inf),
+}
+
+
+def assert_infinities_are_kept(name, transform):
+    def function(dtype, x):
+        return WITH_INFINITIES[name](x.astype(dtype))
+
+    by_hand = transform(lambda x: function("float16", x).astype("float32"))
+    np.testing.assert_allclose(jax.jit(by_hand)(X * 1e9), function("float32", X * 1e9), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", WITH_INFINITIES)
+def test_an_infinity_in_code_that_was_cast_by_hand_stays_one(name):
+    assert_infinities_are_kept(name, full_range)
+
+
+@pytest.mark.parametrize("name", ["running minimum", "segment_min", "segment_max", "set"])
+def test_a_plan_keeps_an_infinity_that_cannot_be_a_rounded_mask(name):
+    assert_infinities_are_kept(name, lambda function: repair(function, ["<model>"]))
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_a_plan_reads_a_rounded_mask_as_finite():
+    def attend(dtype, x):
+        scores = jnp.where(x > 1e4, x.astype(dtype), jnp.full(8, -1e9, dtype))
+        return jax.nn.softmax(scores).astype("float32")
+
+    repaired = repair(functools.partial(attend, "float16"), ["<model>"])
+    np.testing.assert_allclose(jax.jit(repaired)(X), attend("float32", X))
+
+
+@pytest.mark.parametrize("factor", [1e-15, 1e9])
+def test_frexp_and_ldexp_have_float32s_range(factor):
+    def function(dtype, x):
+        x = x.astype(dtype)
+        return jnp.frexp(x), jnp.ldexp(x, 3)
+
+    actual = jax.jit(full_range(functools.partial(function, "float16")))(X * factor)
+    jax.tree.map(np.testing.assert_allclose, actual, function("float32", X * factor))
+
+
+@pytest.mark.filterwarnings("error:The constant")
+def test_a_zero_in_a_function_of_jaxs_own_is_not_taken_for_a_lost_factor():
+    actual = jax.jit(full_range(lambda x: jnp.sinc(x.astype("float16"))))(X / 1e3)
+    assert distance(actual, jnp.sinc(X / 1e3)) < 3e-3
+
+
+@pytest.mark.filterwarnings("error:A float16 array")
+def test_a_gradient_in_float16_is_told_and_a_frozen_weight_is_not():
+    function = full_range(lambda w, x: jnp.sum(x @ w))
+    w = PARAMS["up"]["kernel"].astype("float16")
+    jax.eval_shape(jax.grad(function, 1), w, X)
+    with pytest.warns(RuntimeWarning, match=r"float16 array of shape \(8, 8\).*in float32"):
+        jax.eval_shape(jax.grad(function), w, X)
+
+
 def test_a_window_with_a_rule_of_its_own_has_float32s_range():
     def pooled(dtype, x):
         x = x.astype(dtype)

@@ -286,6 +286,19 @@ def test_a_while_loop_in_forward_mode():
     assert_close(forward(full_range(power))(X, W), forward(power)(X, W))
 
 
+@pytest.mark.parametrize("transform", [autocast, full_range])
+def test_a_scan_in_a_custom_jvp_is_transposed(transform):
+    @jax.custom_jvp
+    def layers(x, w):
+        return jax.lax.scan(lambda h, bias: (jnp.tanh(h @ w + bias), None), x, w[:2])[0]
+
+    layers.defjvp(lambda primals, tangents: jax.jvp(layers.fun, primals, tangents))
+    args = normal(8, 8, seed=2), normal(8, 8), normal(8, 8, seed=1) / 4
+    ours = both_passes(transform(layers))
+    assert float16_share(ours, *args) == 1
+    assert_close(jax.jit(ours)(*args), both_passes(layers)(*args))
+
+
 def loss(w, x):
     return jnp.sum(jnp.sin(x @ w * 1e3) ** 2)
 
@@ -326,7 +339,7 @@ def test_sharded_arrays(name, kind):
 
     expected = gradients(function)(x, w)
     with jax.set_mesh(mesh(kind)):
-        x = jax.device_put(x, jax.P("data"))
+        x, w = jax.device_put(x, jax.P("data")), jax.device_put(w, jax.P())
         actual = gradients(full_range(function))(x, w)
     assert actual[0].sharding.is_equivalent_to(x.sharding, x.ndim)
     assert_close(actual, expected)

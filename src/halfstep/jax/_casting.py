@@ -22,8 +22,7 @@ _FLOAT32 = jnp.dtype("float32")
 _GUESSED_MASK = 1e9
 _GUESSED_EPSILON = 1e-12
 
-_MOVE = "move"  # Stands for the name of any operation that moves or converts values.
-_OPERATIONS_ON_MASKS = ("add", "sub", "mul", _MOVE)
+_OPERATIONS_ON_MASKS = ("add", "sub", "mul")
 
 
 def _dtype(value: Value) -> Any:
@@ -72,6 +71,8 @@ class Caster(Walker):
 
     def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         """What a narrowed product gives is widened at once, so all its gradients add up wide."""
+        if _is_frexp(eqn) and _has_widened_operand(eqn, args):
+            return values_of(jnp.frexp(args[0].array))
         results = super().equation(eqn, args, place)
         if not _operations.is_product(eqn) or is_half(eqn.outvars[0]):
             return results
@@ -115,8 +116,11 @@ class Caster(Walker):
         if self.is_full_range:
             if _limits.casts_a_limit(eqn, args):
                 return args
-            _limits.warn_of_lost_factor(eqn, args)
+            if place.caller is None:  # JAX's own functions mean the constants that they have.
+                _limits.warn_of_lost_factor(eqn, args)
             args = _limits.lifted(eqn, args)
+        elif pinned and _may_fill_a_mask(eqn, args):
+            args = [Value(jnp.float32(-_GUESSED_MASK)), *args[1:]]
         if treatment == Treatment.RESCALED and _can_stay_half(eqn, args):
             return args if name == "convert_element_type" else _moved(eqn, args, pinned=False)
         if name in _operations.MOVES or name == "convert_element_type":
@@ -260,6 +264,26 @@ def _can_stay_half(eqn: Equation, args: list[Value]) -> bool:
     return _dtype(args[0]) in HALVES and not args[0].is_constant
 
 
+def _is_frexp(eqn: Equation) -> bool:
+    """`jnp.frexp`, which `jnp.ldexp` calls, reads the bits of the dtype that it was traced for."""
+    if eqn.primitive.name not in _operations.JITS or eqn.params["name"] != "frexp":
+        return False
+    return _compat.is_written_by_jax(_operations.opened(_operations.body_of(eqn)))
+
+
+def _may_fill_a_mask(eqn: Equation, args: list[Value]) -> bool:
+    """Whether it moves a float16 -inf that may have been written as -1e9.
+
+    A scatter's is a true one: `segment_max` gives it for an empty segment.
+    """
+    if eqn.primitive.name not in (*_operations.MOVES, "convert_element_type"):
+        return False
+    source = eqn.invars[0]
+    if not (is_float(source) and source.aval.dtype == jnp.float16 and args[0].is_constant):
+        return False
+    return float(args[0].array) == -math.inf and not _compat.is_part_of_a_scatter(eqn)
+
+
 def _moved(eqn: Equation, args: list[Value], pinned: bool) -> list[Value]:
     """The results of a move or a conversion, which are still the weight that its operand was."""
     return [args[0].like(array) for array in _move(eqn, args, pinned)]
@@ -277,7 +301,7 @@ def _move(eqn: Equation, args: list[Value], pinned: bool) -> list[jax.Array]:
     target_dtype = eqn.params.get("new_dtype")
     operand = args[0].array
     if pinned and is_float(source):
-        operand = _cast_operand(args[0], source, _FLOAT32, _MOVE)
+        operand = args[0].cast(_FLOAT32)
     if target_dtype is None:
         return _compat.bind(eqn, [operand, *arrays_of(args[1:])])
     if pinned and target_dtype in HALVES:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import ad
 
 from halfstep._arrays.jax import PyTree
 
@@ -51,6 +52,28 @@ def scan_parts(eqn: Any) -> tuple[int, int]:
     return stop - carry_size, stop
 
 
+def marks_linear_operands(scan: core.JaxprEqn) -> bool:
+    """JAX 0.7 marks the tangents among a scan's operands, and needs that to transpose it."""
+    return any(scan.params.get("linear", ()))
+
+
+def with_linear_operands_of(
+    scan: core.JaxprEqn, new_scan: Callable[..., list[jax.Array]], operands: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Call `new_scan`, which stands for that equation, with the same operands marked."""
+    closed = jax.make_jaxpr(new_scan)(*operands)
+    marks = zip(closed.jaxpr.invars, scan.params["linear"], strict=True)
+    linear_ids = {id(variable) for variable, is_linear in marks if is_linear}
+    eqns = []
+    for eqn in closed.jaxpr.eqns:
+        linear = tuple(id(variable) in linear_ids for variable in eqn.invars)
+        if any(linear):
+            linear_ids.update(map(id, eqn.outvars))
+        changes = {"linear": linear} if eqn.primitive.name == "scan" else {}
+        eqns.append(eqn.replace(params=eqn.params | changes))
+    return jax.core.eval_jaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts, *operands)
+
+
 def _count_unstacked(variables: Sequence[Any], types_in_body: Sequence[Any]) -> int:
     pairs = zip(variables, types_in_body, strict=True)
     return sum(variable.aval.ndim == in_body.ndim for variable, in_body in pairs)
@@ -69,6 +92,26 @@ def shard_map_like(eqn: core.JaxprEqn, function: Callable[..., PyTree]) -> Calla
     )
 
 
+def pmap_like(eqn: core.JaxprEqn, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Map `function` as that `pmap` equation of JAX 0.7 does. Later, `pmap` is a `shard_map`."""
+    params: Any = eqn.params
+    return jax.pmap(
+        function,
+        params["axis_name"],
+        in_axes=tuple(params["in_axes"]),
+        out_axes=list(params["out_axes"]),
+        devices=params["devices"],
+        backend=params["backend"],
+    )
+
+
+def is_differentiated_in_reverse(array: object) -> bool:
+    """Whether it comes straight from `grad` or `vjp`. Through `jit` that cannot be seen."""
+    if type(array).__name__ != "LinearizeTracer":
+        return False
+    return not isinstance(getattr(array, "tangent", None), ad.Zero)
+
+
 def is_written_by_jax(jaxpr: core.Jaxpr) -> bool:
     """Whether it is a function of JAX's own.
 
@@ -76,6 +119,12 @@ def is_written_by_jax(jaxpr: core.Jaxpr) -> bool:
     """
     source = jaxpr.debug_info.func_filename or ""
     return source.startswith(jax.__path__[0] + os.sep)
+
+
+def is_part_of_a_scatter(eqn: core.JaxprEqn) -> bool:
+    """Whether it was made by `x.at[...]`, or by a function such as `segment_max`."""
+    file_of_scatters = jax.ops.segment_max.__code__.co_filename
+    return any(file == file_of_scatters for file, _ in frames(eqn))
 
 
 def frames(eqn: core.JaxprEqn) -> list[tuple[str, int]]:

@@ -22,6 +22,7 @@ QUANTIZED = tuple(map(jnp.dtype, (jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.
 JITS = {"jit", "pjit"}
 CALLS = JITS | {"closed_call", "core_call"}
 CHECKPOINTS = {"remat2", "checkpoint"}
+OVER_DEVICES = {"shard_map", "xla_pmap"}
 CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 
 LEFT_AS_WRITTEN = {"cond", "custom_linear_solve", "pallas_call"}

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan
-from halfstep.jax import _operations, _shown_dtypes, _weight_names
+from halfstep.jax import _compat, _operations, _shown_dtypes, _weight_names
 from halfstep.jax._casting import Caster, is_full_range
 from halfstep.jax._tracing import Split, Traced
 from halfstep.jax._walker import Place, Value
@@ -120,14 +121,46 @@ def full_range(fun: Function) -> Function:
             "A Flax Linen module is not a function of its weights. Pass its `apply`, or the loss "
             f"function: apply = halfstep.full_range(model.apply). Received: a {type(fun).__name__}"
         )
+    if inspect.ismethod(fun) and Split(fun.__self__).arrays:
+        return jax.tree_util.Partial(_rescaled_method(fun.__func__), fun.__self__)
     if Split(fun).arrays:
         # A closure would hide the module's weights from `grad`, and make them constants of `jit`.
         return jax.tree_util.Partial(_call_with_full_range, fun)
-    return apply(fun, ALL_RESCALED)
+    return _with_full_range(fun)
+
+
+def _with_full_range(fun: Function) -> Function:
+    rescaled = apply(fun, ALL_RESCALED)
+
+    @functools.wraps(fun, updated=())
+    def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        _warn_of_float16_gradient((fun, args, kwargs))
+        return rescaled(*args, **kwargs)
+
+    return checked
 
 
 def _call_with_full_range(module: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    return apply(module, ALL_RESCALED)(*args, **kwargs)
+    return _with_full_range(module)(*args, **kwargs)
+
+
+@functools.lru_cache
+def _rescaled_method(method: Function) -> Function:
+    """Made once, since `jit` compiles anew for a `Partial` of another function."""
+    return _with_full_range(method)
+
+
+def _warn_of_float16_gradient(arguments: PyTree) -> None:
+    for leaf in jax.tree.leaves(arguments):
+        if _compat.is_differentiated_in_reverse(leaf) and leaf.dtype == jnp.float16:
+            warnings.warn(
+                f"A float16 array of shape {leaf.shape} is being differentiated. Its gradient is "
+                "float16 too, so it can vanish or overflow even with full_range. Keep the weights "
+                "that you train in float32.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return
 
 
 def _is_unbound_linen_module(fun: Function) -> bool:
@@ -165,7 +198,7 @@ def _warn_of_global_precision() -> None:
     if precision in _FULL_PRECISIONS:
         warnings.warn(
             f"jax_default_matmul_precision is {precision!r}, so every product asks for float32, "
-            "and autocast leaves it there. To compute in half precision, remove that setting, and "
+            "and halfstep leaves it there. To compute in half precision, remove that setting, and "
             'give `precision="highest"` to only the products that need it.',
             RuntimeWarning,
             stacklevel=3,

@@ -264,9 +264,10 @@ class Walker:
         return policy
 
     def shard_map(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        """Walk the body of a `jax.shard_map`, inside a new one."""
-        body = self._as_function(eqn.params["jaxpr"], args, place.within(eqn, args))
-        mapped = _compat.shard_map_like(eqn, body)
+        """Walk the body of a `jax.shard_map` or a `jax.pmap`, inside a new one."""
+        body = self._as_function(_operations.body_of(eqn), args, place.within(eqn, args))
+        is_pmap = eqn.primitive.name == "xla_pmap"
+        mapped = _compat.pmap_like(eqn, body) if is_pmap else _compat.shard_map_like(eqn, body)
         return values_of(mapped(*arrays_of(args)))
 
     def cond(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
@@ -299,7 +300,17 @@ class Walker:
         return values_of(self.repeat(test, body, first_carry))
 
     def scan(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
-        """Walk a `scan`. Its operands are constants, the carry, and stacks of rows."""
+        """Walk a `scan`."""
+        if self.sweep is not jax.lax.scan or not _compat.marks_linear_operands(eqn):
+            return self._new_scan(eqn, args, place)
+
+        def new_scan(*arrays: jax.Array) -> list[jax.Array]:
+            return arrays_of(self._new_scan(eqn, _values_like(args, arrays), place))
+
+        return values_of(_compat.with_linear_operands_of(eqn, new_scan, arrays_of(args)))
+
+    def _new_scan(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """The operands are constants, the carry, and stacks of rows."""
         start, stop = _compat.scan_parts(eqn)
         constants = args[:start]
         stacks = args[stop:]
@@ -337,7 +348,7 @@ def can_enter(eqn: Equation) -> bool:
     if name == "cond":
         return not eqn.params.get("branches_platforms")  # Only the lowering can choose among these.
     calls = (*_operations.CALLS, *_operations.CHECKPOINTS, *_operations.CUSTOM)
-    return name in (*calls, "scan", "while", "shard_map")
+    return name in (*calls, *_operations.OVER_DEVICES, "scan", "while")
 
 
 def _read(atom: Atom, values: dict[Atom, Value]) -> Value:
