@@ -393,7 +393,8 @@ def for_torchscript(module: nn.Module) -> nn.Module:
     """What `torch.jit.script` gets in place of the module, since it cannot compile an override."""
     warnings.warn(
         "torch.jit.script compiles the modules' own code, so the scripted copy is not repaired. "
-        "torch.export, torch.compile and torch.jit.trace keep the repair.",
+        "torch.export keeps halfstep's repair, and so does a trace: "
+        "`model = torch.jit.trace(model, inputs)`.",
         RuntimeWarning,
         stacklevel=1,
     )
