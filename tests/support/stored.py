@@ -230,6 +230,50 @@ def write_rescaled_torch(folder):
     torch.save(saved, folder / "torch_trainer_with_plan_v2.pt")
 
 
+def lightning_class():
+    import lightning
+    import torch
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            layers = [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.nn.LayerNorm(4)]
+            self.net = torch.nn.Sequential(*layers)
+            for layer in layers[:2]:
+                layer.weight.data *= 1000
+
+        def training_step(self, x):
+            return self.net(x).float()[:, 0].mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    return Module
+
+
+def _healed_by_lightning():
+    import lightning
+    import torch
+
+    plugin = halfstep.lightning.Precision(heal=True)
+    trainer = lightning.Trainer(plugins=[plugin], max_steps=1, accelerator="cpu", barebones=True)
+    trainer.fit(lightning_class()(), torch.utils.data.DataLoader(X, len(X)))
+    return trainer
+
+
+def write_lightning(folder):
+    _healed_by_lightning().save_checkpoint(folder / "lightning_healed_v2.ckpt")
+
+
+def write_plans_beside_weights(folder):
+    import diffusers
+
+    _healed_by_lightning().save_checkpoint(folder / "lightning_weights_v3.ckpt", weights_only=True)
+    model = diffusers.VQModel(block_out_channels=(4,), norm_num_groups=2, num_vq_embeddings=2)
+    halfstep.repair(model, ["decoder.conv_in"]).to_json_file(folder / "diffusers_config_v3.json")
+
+
 def _fitting_module():
     import lightning
 
@@ -240,8 +284,8 @@ def _fitting_module():
 
 WRITERS = {
     "1": [write_torch, write_jax, write_keras],
-    "2": [write_version_2, write_version_2_pickles, write_rescaled_keras],
-    "3": [write_rescaled_torch],
+    "2": [write_version_2, write_version_2_pickles, write_lightning, write_rescaled_keras],
+    "3": [write_rescaled_torch, write_plans_beside_weights],
 }
 
 if __name__ == "__main__":
