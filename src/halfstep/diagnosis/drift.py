@@ -172,6 +172,9 @@ class Drift:
                 reaches_loss = gradient.sample != 0
                 actual = actual[reaches_loss]
                 expected = expected[reaches_loss]
+            is_finite = np.isfinite(expected)  # As an empty segment's maximum is not.
+            actual = actual[is_finite]
+            expected = expected[is_finite]
             if expected.any():
                 yield actual, expected
 

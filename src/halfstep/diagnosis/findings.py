@@ -16,7 +16,7 @@ TITLES = {
     "wrong_gradients": "Wrong gradients",
     "gradient_overflow": "Gradient overflow",
     "gradient_underflow": "Gradient underflow",
-    "needs_digits": "Its products need more digits than float16 has",
+    "needs_digits": "Products need more digits",
     "epsilon": "Epsilon is zero",
     "near_limit": "Close to the limit",
 }

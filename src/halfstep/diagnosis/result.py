@@ -64,6 +64,8 @@ class Result:
         if self.ok:
             return self._verdict_without_findings()
         first = self._main_findings[0]
+        if any(finding.kind == "needs_digits" for finding in self.findings):
+            first = dataclasses.replace(first, kind="needs_digits")
         title = TITLES[first.kind]
         place = f" in {first.layer}" if first.layer else ""
         others = len(self.culprits) - 1
@@ -145,8 +147,9 @@ class Result:
                 "tiny batches. Diagnose with the batch size that you train with. If the error "
                 "stays, compare a short run with float32."
             )
-        has_loss = self.output_error is None
-        return "Nothing to repair. Train with a loss scaler." if has_loss else "Nothing to repair."
+        if self.output_error is not None:  # It has no loss.
+            return "Nothing to repair."
+        return "Nothing to repair. Train with a loss scaler, unless the model has full_range."
 
 
 def _layer_or_layers(count: int) -> str:
