@@ -60,6 +60,11 @@ def stored_value(variable: Variable) -> Tensor:
         return variable.value
 
 
+def stored_dtype(variable: Variable) -> str:
+    """Its own dtype. Inside a layer, `dtype` is the layer's compute dtype."""
+    return variable._dtype
+
+
 def sharding(variable: Variable) -> Any:
     """A JAX variable's sharding, or `None`. Its value cannot tell while a step is traced."""
     layout = variable._layout
@@ -188,6 +193,33 @@ def recurrence_patches() -> list[Patch]:
 def operator_patch(tensor_class: type) -> Patch:
     """That of `@`, which goes to the backend's tensors without passing through Keras."""
     return _patch(tensor_class, "__matmul__")
+
+
+def reflected_operator_patch(tensor_class: type) -> Patch:
+    """That of `@` with a NumPy array on its left."""
+    return _patch(tensor_class, "__rmatmul__")
+
+
+def is_vectorized_by_tensorflow() -> bool:
+    """Whether `tf.vectorized_map` or a tape's Jacobian is tracing this call."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_globals.get("__name__") == "tensorflow.python.ops.parallel_for.control_flow_ops":
+            return True
+    return False
+
+
+def is_training() -> bool:
+    """Whether the layers that are running got `training=True`, or are in a `train_step`.
+
+    `fit` passes `training` only to a model whose `call` takes it.
+    """
+    from keras.src.backend.common import global_state
+
+    context = global_state.get_global_attribute("current_call_ctx")
+    if context is not None and context.get_value("training") is True:
+        return True
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_code.co_name.endswith("train_step") for frame, _ in frames)
 
 
 def is_called_by_framework() -> bool:
