@@ -11,7 +11,7 @@ from keras import ops, tree
 
 from halfstep._errors import NotFloat16Error
 from halfstep.core.state import Tensor
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.plan import Plan, Treatment
 from halfstep.diagnosis.ranges import Range, measure
 from halfstep.diagnosis.trace import (
     Batch,
@@ -23,7 +23,7 @@ from halfstep.diagnosis.trace import (
     names_a_statistic,
     smallest_epsilon,
 )
-from halfstep.keras import _compat, _layers, _policies, _products
+from halfstep.keras import _compat, _layers, _policies, _products, _treatments
 from halfstep.keras._backends import autodiff, gradients, state
 from halfstep.keras._backends.base import Function
 
@@ -71,6 +71,8 @@ class ModelProbe(Probe):
             model(tree.map_structure(_symbolic, inputs))
 
         self._by_path = {path: layer for path, _, layer in _layers.walk(model)}
+        treatments = {_treatments.of(layer) for layer in self._by_path.values()}
+        self.has_full_range = Treatment.AS_IT_IS not in treatments
         with self._precision(Plan()):
             self.layers = {
                 path: _describe(path, parent, layer) for path, parent, layer in _layers.walk(model)
