@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 import zipfile
 
 import keras
@@ -21,7 +22,7 @@ from support.zoo.truth import REPAIRED, UNSEEN
 import halfstep.keras
 from halfstep import diagnose, full_range, repair
 from halfstep.diagnosis.plan import Plan, Treatment
-from halfstep.keras import _policies, _precision
+from halfstep.keras import _policies, _precision, _products
 
 pytestmark = pytest.mark.keras
 
@@ -176,7 +177,35 @@ def test_it_trains_when_its_layers_are_recomputed():
     assert error(trained(full_range(model), run_eagerly=run_eagerly), wanted) < 5e-3
 
 
+def told_of_float16_weights(function):
+    _products._told.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function()
+    return [each for each in caught if "trains a float16 weight" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    "make", [sequential, pytest.param(subclassed, marks=pytest.mark.costly("jax", "tensorflow"))]
+)
+def test_training_float16_weights_is_told_once(make):
+    model = full_range(under("float16", make))
+    assert len(told_of_float16_weights(lambda: trained(model))) == 1
+
+
+@pytest.mark.costly("jax")
+def test_float16_weights_are_told_of_only_while_they_are_trained():
+    model = full_range(under("float16"))
+    assert not told_of_float16_weights(lambda: model(X))
+    assert told_of_float16_weights(lambda: model(X, training=True))
+    model.trainable = False
+    assert not told_of_float16_weights(lambda: model(X, training=True))
+    mixed = full_range(under("mixed_float16"))
+    assert not told_of_float16_weights(lambda: mixed(X, training=True))
+
+
 @pytest.mark.costly("jax", "tensorflow")
+@pytest.mark.filterwarnings("ignore:.*trains a float16 weight")
 def test_statistics_that_are_stored_in_float16_are_still_updated():
     norm = layers.BatchNormalization(momentum=0.5, dtype="float16")
     model = full_range(keras.Sequential([keras.Input((8,)), norm]))
@@ -235,6 +264,7 @@ def test_a_product_that_needs_more_digits_is_found_and_stays_in_float32():
     model = full_range(under("mixed_float16", make))
     report = diagnose(model, batch, "mse")
     assert not report.ok
+    assert "needs_digits" in [finding.kind for finding in report.findings]
     assert "angles" in set(report.float32_layers) - set(report.rescaled_layers)
     full_range(repair(model, report))
     after = diagnose(model, batch, "mse")

@@ -183,6 +183,17 @@ def test_the_operator_inside_a_function_of_the_backends_keeps_its_digits():
     assert error(layer(square), np.linalg.matrix_power(np.float64(square), 3)) < 1e-6
 
 
+@pytest.mark.backends("jax", "tensorflow")
+def test_the_operator_with_a_numpy_array_on_its_left():
+    assert_rescaled(Calls(lambda x: LEFT @ x), [RIGHT * 1e9])
+
+
+@pytest.mark.parametrize("dtype", ["int32", costly("bool")])
+def test_integers_times_floats(dtype):
+    counts = np.abs(LEFT * 2).astype("int32").astype(dtype)
+    assert_rescaled(Calls(lambda x, counts: ops.matmul(counts, x)), [RIGHT * 1e9, counts])
+
+
 def test_a_tied_embedding():
     class Tied(layers.Layer):
         def __init__(self):
@@ -282,6 +293,60 @@ def test_small_rows_and_columns_beside_a_huge_entry_stay_exact():
     assert error(found[0][1:, 1:], wanted[0][1:, 1:]) < ROUNDING
     assert error(found[0][0], wanted[0][0]) < ROUNDING
     assert error(found[2][1:], wanted[2][1:]) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [(lambda: layers.Dense(8), (512, 8)), costly(lambda: layers.Conv1D(8, 2), (16, 5, 8))],
+)
+def test_a_huge_token_with_a_tiny_gradient_counts_in_the_kernels_gradient(make, shape):
+    model = keras.Sequential([make(), layers.LayerNormalization()])
+    [x] = normal(shape)
+    x[::2] *= 1e10
+    assert_rescaled(model, [x])
+
+
+def test_an_outlier_in_the_upstream_gradient_leaves_the_other_columns_exact():
+    upstream = UPSTREAM.copy()
+    upstream[0, 0] = 1e20
+    found, wanted = multiplied(LEFT, RIGHT, upstream)
+    assert error(found[2][:, 1:], wanted[2][:, 1:]) < ROUNDING
+
+
+def test_tokens_and_columns_that_have_no_gradient():
+    left, upstream = LEFT.copy(), UPSTREAM.copy()
+    left[0] *= 1e15
+    upstream[0] = 0
+    upstream[:, 0] = 0
+    found, wanted = multiplied(left, RIGHT, upstream)
+    assert error(found[2], wanted[2]) < ROUNDING
+
+
+@pytest.mark.backends("jax", "tensorflow")
+@pytest.mark.costly("tensorflow")
+@pytest.mark.parametrize("size", [0.0, 1e-37])
+def test_a_constant_factor_and_padding_under_xla(size):
+    left, right, upstream = LEFT.copy(), RIGHT.copy(), UPSTREAM.copy()
+    left[0] *= size
+    right[:, 0] *= size
+    upstream[1] *= size
+    layer = Calls(lambda left, right: 1e4 * ops.matmul(1e4 * left, 1e4 * right))
+
+    def compiled():
+        def run(left, right, upstream):
+            return both_passes(layer, upstream)(left, right)
+
+        if BACKEND == "jax":
+            return run  # `evaluate` compiles it.
+        import tensorflow as tf
+
+        return tf.function(run, autograph=False, jit_compile=True)
+
+    arguments = [ops.array(x) for x in (left, right, upstream)]
+    wanted = evaluate(compiled(), arguments)
+    halfstep.full_range(layer)
+    found = evaluate(compiled(), arguments)
+    assert np.max([error(*pair) for pair in zip(found, wanted, strict=True)]) < ROUNDING
 
 
 def test_zeros_and_empty_tensors():
@@ -427,6 +492,45 @@ def told(function):
         function()
         function()
     return [str(each.message) for each in caught if "halfstep" in str(each.message)]
+
+
+def test_an_einsum_that_backends_read_differently_is_told_once():
+    layer = halfstep.full_range(Calls(einsum("cb,ba")))
+    [message] = told(lambda: layer(LEFT, RIGHT))
+    assert "`->`" in message
+
+
+def test_a_product_inside_a_vectorized_map_keeps_its_gradients():
+    layer = Calls(lambda rows, right: ops.vectorized_map(lambda row: row @ right, rows))
+    arguments = [ops.array(x) for x in normal((3, 2, 4), (4, 5))]
+    wanted = evaluate(both_passes(layer, 1e-12), arguments)
+    halfstep.full_range(layer)
+    messages = told(lambda: layer(*arguments))
+    found = evaluate(both_passes(layer, 1e-12), arguments)
+    assert np.max([error(*pair) for pair in zip(found, wanted, strict=True)]) < ROUNDING
+    assert len(messages) == (1 if BACKEND == "tensorflow" else 0)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.costly
+def test_the_gradient_of_a_jacobian():
+    import tensorflow as tf
+
+    layer = layers.Dense(4, "tanh")
+    layer.build((3, 5))
+    [x] = map(ops.array, normal((3, 5)))
+
+    def gradient():
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = layer(x)
+            penalty = 1e-12 * ops.sum(ops.square(inner.batch_jacobian(y, x)))
+        return outer.gradient(penalty, layer.kernel)
+
+    wanted = gradient()
+    halfstep.full_range(layer)
+    assert error(gradient(), wanted) < ROUNDING
 
 
 @pytest.mark.backends("torch")

@@ -43,6 +43,10 @@ class ProductCall(abc.ABC):
     def multiply_adds(self, result: Tensor) -> int:
         """What it took to compute the result."""
 
+    def is_ambiguous(self) -> bool:
+        """Whether its result may depend on the backend, so that it has to run as it is written."""
+        return False
+
     def suits_rescaling(self) -> bool:
         """If not, it runs as it is written."""
         return True
@@ -70,16 +74,14 @@ class _Contraction(ProductCall):
         return _size(_contractions.sizes_of(self._equation(), self.operands, unknown=1).values())
 
     def suits_rescaling(self) -> bool:
-        if len(self.operands) < 2 or not self._has_one_meaning():
-            return False
         # An outer product has no time to gain, and positions times frequencies need every digit.
-        return self._adds_up()
+        return len(self.operands) > 1 and self._adds_up()
 
-    def _has_one_meaning(self) -> bool:
+    def is_ambiguous(self) -> bool:
         """On TensorFlow, Keras orders an implicit result as it is written, not by the alphabet."""
         subscripts = self.settings.get("subscripts", "->")
         once = _contractions.letters_used_once(subscripts)
-        return "->" in subscripts or once == sorted(once)
+        return len(self.operands) > 1 and "->" not in subscripts and once != sorted(once)
 
     def _adds_up(self) -> bool:
         equation = self._equation()

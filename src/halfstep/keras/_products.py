@@ -19,6 +19,8 @@ from halfstep.keras._backends import products
 from halfstep.keras._calls import Operation
 
 _RESCALABLE_DTYPES = {"float16", "bfloat16", "float32"}
+_INTEGER_DTYPES = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
+_OPERAND_DTYPES = _RESCALABLE_DTYPES | _INTEGER_DTYPES
 _FOREIGN_LAYERS = (keras.layers.JaxLayer, keras.layers.TorchModuleWrapper, keras.layers.TFSMLayer)
 
 
@@ -53,6 +55,8 @@ def _intercepted(**changes: Any) -> Iterator[None]:
                 undo.enter_context(patch.through(functools.partial(_product, name)))
             for tensor_class in products.tensor_classes():
                 undo.enter_context(_compat.operator_patch(tensor_class).through(_operator))
+                reflected = _compat.reflected_operator_patch(tensor_class)
+                undo.enter_context(reflected.through(_reflected_operator))
             for patch in _compat.recurrence_patches():
                 undo.enter_context(patch.through(_recurrence))
             for patch in products.recomputation_patches:
@@ -74,6 +78,7 @@ def rescaled(layer: keras.Layer) -> Iterator[None]:
         undo.enter_context(_intercepted(layer=layer))
         if isinstance(layer, _FOREIGN_LAYERS):
             _tell("Products that are written for the backend, without `keras.ops`, run in float32.")
+        _warn_if_it_trains_float16(layer)
         # A sublayer in half precision casts its inputs while this layer's code is still running.
         if all(part.compute_dtype == "float32" for part in _compat.computing_layers(layer)):
             undo.enter_context(_compat.casts_to_float32())
@@ -118,16 +123,28 @@ def _product(name: str, operation: Operation, *args: Any, **kwargs: Any) -> Tens
 
 
 def _operator(original: Operation, left: Tensor, right: object) -> Tensor:
-    """The detour of `left @ right`.
+    """The detour of `left @ right`."""
+    if not _is_watched_operator(right):
+        return original(left, right)
+    return _product("matmul", operator.matmul, left, right)
+
+
+def _reflected_operator(original: Operation, right: Tensor, left: object) -> Tensor:
+    """The detour of `left @ right`, where only the right is a tensor of the backend's."""
+    if not _is_watched_operator(left):
+        return original(right, left)
+    return _product("matmul", operator.matmul, left, right)
+
+
+def _is_watched_operator(other: object) -> bool:
+    """Whether a tensor's `@` with that operand is the user's, in a block that watches products.
 
     A framework's own use of it, as in a solver, may need every digit, and its trace may be cached.
     """
     mode = _mode.get()
     is_watched = mode.layer is not None or mode.trace is not None
-    is_operand = keras.ops.is_tensor(right) or isinstance(right, keras.Variable | np.ndarray)
-    if not is_watched or not is_operand or _compat.is_called_by_framework():
-        return original(left, right)
-    return _product("matmul", operator.matmul, left, right)
+    is_operand = keras.ops.is_tensor(other) or isinstance(other, keras.Variable | np.ndarray)
+    return is_watched and is_operand and not _compat.is_called_by_framework()
 
 
 def _rescalable_operands(call: _calls.ProductCall) -> list[Tensor] | None:
@@ -140,9 +157,24 @@ def _rescalable_operands(call: _calls.ProductCall) -> list[Tensor] | None:
     if dtypes == {"int8"}:
         _tell("Its int8 products stay in int8, with float32 around them.")
     is_empty = any(size == 0 for operand in operands for size in operand.shape)
-    if is_empty or not dtypes <= _RESCALABLE_DTYPES:
+    if is_empty or not dtypes & _RESCALABLE_DTYPES or not dtypes <= _OPERAND_DTYPES:
         return None
-    return operands if call.suits_rescaling() else None
+    if call.is_ambiguous():
+        _tell("This `einsum` runs in float32. Name its result after `->` to have it rescaled.")
+        return None
+    if not call.suits_rescaling():
+        return None
+    if not products.can_define_gradients():
+        _tell("On TensorFlow, products inside `vectorized_map` run in float32.")
+        return None
+    return [_as_float(operand) for operand in operands]
+
+
+def _as_float(operand: Tensor) -> Tensor:
+    """Counts, one-hot rows and masks are promoted, as Keras does it beside a float."""
+    if _compat.dtype_of(operand) in _RESCALABLE_DTYPES:
+        return operand
+    return products.cast(operand, "float32")
 
 
 def _as_stored(operand: Tensor) -> Tensor:
@@ -208,6 +240,12 @@ def _resumable(function: Operation) -> Operation:
     return resumed
 
 
+_FLOAT16_WEIGHTS = (
+    "Its gradient is stored in float16 too, where it can vanish or overflow, and so are any moving "
+    "statistics. Build the layers that you train under the `mixed_float16` policy, which stores "
+    "their weights in float32, and freeze the others with `trainable = False`."
+)
+
 _told: set[str] = set()
 
 
@@ -218,3 +256,15 @@ def _tell(what: str) -> None:
         _told.add(what)
         message = f"halfstep cannot rescale all of {mode.layer.name!r}, or layers like it. {what}"
         warnings.warn(message, stacklevel=2)
+
+
+def _warn_if_it_trains_float16(layer: keras.Layer) -> None:
+    """A gradient is cast to the dtype of its weight, and no scale outlives that."""
+    if _mode.get().trace is not None or _FLOAT16_WEIGHTS in _told or not layer.trainable:
+        return
+    weights = _compat.own_weights(layer)
+    has_float16 = any(w.trainable and _compat.stored_dtype(w) == "float16" for w in weights)
+    if has_float16 and _compat.is_training():
+        _told.add(_FLOAT16_WEIGHTS)
+        message = f"The rescaled layer {layer.name!r} trains a float16 weight. {_FLOAT16_WEIGHTS}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

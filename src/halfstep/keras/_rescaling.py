@@ -18,6 +18,7 @@ _GREATEST_PEAK = 2.0**127
 _GREATEST_NORM = 2.0**126
 
 _HEADROOM = 2.0**12  # For a sum of magnitudes that is beyond float32, although its terms are not.
+_LEAST_BALANCE = 2.0**-64  # It leaves the other half of float32's exponents to the operands.
 _UNKNOWN_SIZE = 64  # It only decides how two operands share float16's range.
 
 
@@ -36,7 +37,7 @@ class Product(abc.ABC):
 
     @abc.abstractmethod
     def multiply(self, step: "Step", first: Tensor, second: Tensor) -> Tensor:
-        """The step's target, from float16 operands and in float16."""
+        """The step's target, in the dtype of the operands."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,11 @@ class Step:
         known[self.target] = upstream
         wanted = self.sources[index]
         step = Step(self.product, wanted, tuple(ops.shape(known[wanted])))
-        gradient = products.differentiable(step, *(known[source] for source in step.sources))
+        operands = [known[source] for source in step.sources]
+        if products.can_define_gradients():
+            gradient = products.differentiable(step, *operands)
+        else:
+            gradient = self.product.multiply(step, *(products.cast(x, "float32") for x in operands))
         return products.cast(gradient, _compat.dtype_of(known[wanted]))
 
 
@@ -88,11 +93,11 @@ def _value(step: Step, first: Tensor, second: Tensor) -> Tensor:
     kept = letters[step.target]
     first = products.cast(first, "float32")
     second = products.cast(second, "float32")
+    if step.target == RIGHT:
+        first, second = _balanced(first, first_letters, second, second_letters, kept)
     bits = _peak_bits(second, second_letters, kept)
 
-    peaks = ops.abs(first)
-    if axes := _summed_axes(first_letters, kept):
-        peaks = ops.max(peaks, axes)
+    peaks = _largest(ops.abs(first), first_letters, kept)
     norms = ops.abs(second)
     if axes := _summed_axes(second_letters, kept):
         norms = ops.sum(norms, axes)
@@ -103,8 +108,10 @@ def _value(step: Step, first: Tensor, second: Tensor) -> Tensor:
 
     row_letters = [letter for letter in first_letters if letter in kept]
     column_letters = [letter for letter in second_letters if letter in kept]
-    first = first / _aligned(rows * 2.0 ** (1 - bits), row_letters, first_letters)
-    second = second / _aligned(columns * 2.0 ** (bits - 14), column_letters, second_letters)
+    first_scales = _aligned(rows * 2.0 ** (1 - bits), row_letters, first_letters)
+    second_scales = _aligned(columns * 2.0 ** (bits - 14), column_letters, second_letters)
+    first = products.kept_apart(first) / first_scales
+    second = products.kept_apart(second) / second_scales
     half = step.product.multiply(
         step, products.cast(first, "float16"), products.cast(second, "float16")
     )
@@ -114,6 +121,37 @@ def _value(step: Step, first: Tensor, second: Tensor) -> Tensor:
 
 
 _compiled_value = products.compiled(_value)
+
+
+def _balanced(
+    inputs: Tensor, input_letters: str, upstream: Tensor, upstream_letters: str, kept: str
+) -> tuple[Tensor, Tensor]:
+    """The operands of a kernel's gradient, with each token's scale moved into its input.
+
+    That gradient is a sum over tokens. Before a norm layer, a huge token has a tiny gradient and
+    counts as much as any other. Unbalanced, it would push the others out of float16's span in the
+    inputs, and fall out of it in the upstream gradient.
+    """
+    magnitudes = ops.abs(upstream)
+    peaks = ops.clip(_largest(magnitudes, upstream_letters, kept), _LEAST_SCALE, _GREATEST_NORM)
+    column_letters = [letter for letter in upstream_letters if letter in kept]
+    # Beside its own column, an outlier leaves its token's other entries their share of the span.
+    shares = magnitudes / _aligned(peaks, column_letters, upstream_letters)
+    shares = _largest(shares, upstream_letters, input_letters)
+    shares = ops.where(shares < 1, ops.maximum(shares, _LEAST_BALANCE), 1.0)  # NaN becomes 1.
+    # XLA would merge a division with an earlier one, into a divisor that can underflow.
+    down = products.floor_to_power_of_two(shares)
+    up = products.floor_to_power_of_two(1.5 / down)  # Division need not be exact.
+
+    token_letters = [letter for letter in upstream_letters if letter in input_letters]
+    inputs = inputs * _aligned(down, token_letters, input_letters)
+    return inputs, upstream * _aligned(up, token_letters, upstream_letters)
+
+
+def _largest(magnitudes: Tensor, letters: str, kept: str) -> Tensor:
+    """The maximum over the axes that are not kept."""
+    axes = _summed_axes(letters, kept)
+    return ops.max(magnitudes, axes) if axes else magnitudes
 
 
 def _summed_axes(letters: str, kept: str) -> tuple[int, ...]:

@@ -258,6 +258,18 @@ class Products(abc.ABC):
         `ops.custom_gradient` would compute those of frozen weights too on PyTorch.
         """
 
+    def kept_apart(self, tensor: Tensor) -> Tensor:
+        """The same values, whose own factors a compiler cannot merge with the next one.
+
+        XLA rewrites `(x * 1e4) / scale` as `x * (1e4 / scale)`. The scale of a row of zeros is so
+        small that this is 0 * inf. A selection in between stops that, and is still fused.
+        """
+        return ops.where(ops.equal(tensor, 0), 0.0, tensor)
+
+    def can_define_gradients(self) -> bool:
+        """Whether the backend would use the gradients that `differentiable` gives it here."""
+        return True
+
     @abc.abstractmethod
     def transposed(
         self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor

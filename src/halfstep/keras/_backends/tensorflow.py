@@ -258,6 +258,10 @@ class Products(base.Products):
 
         return apply(tf.convert_to_tensor(first), tf.convert_to_tensor(second))
 
+    def can_define_gradients(self) -> bool:
+        # Vectorization rewrites a graph's operations, and drops their custom gradients.
+        return tf.executing_eagerly() or not _compat.is_vectorized_by_tensorflow()
+
     def transposed(
         self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
     ) -> Tensor:

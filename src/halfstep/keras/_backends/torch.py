@@ -219,6 +219,9 @@ class Products(base.Products):
     def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
         return _WithGradients.apply(function, first, second)
 
+    def kept_apart(self, tensor: Tensor) -> Tensor:
+        return tensor  # A rescaled layer is not compiled.
+
     def transposed(
         self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
     ) -> Tensor:
