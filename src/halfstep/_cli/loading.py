@@ -24,7 +24,7 @@ def load_model(path: Path) -> "keras.Model":
     with blaming("cannot start Keras"):
         importlib.import_module("halfstep.keras")  # It registers how repaired models load.
         import keras
-    with zipfile.ZipFile(path) as archive:
+    with blaming(f"{path} is damaged"), zipfile.ZipFile(path) as archive:
         if "config.json" not in archive.namelist():
             raise BadInput(f"{path} is not a .keras model: it holds no config.json")
     with blaming(f"cannot load {path}"):

@@ -19,6 +19,11 @@ def how_to_apply_again(plan: Plan, name: str = "model") -> str:
         argument = f"halfstep.Plan({argument}, rescaled_layers={list(plan.rescaled_layers)!r})"
     if len(argument) <= _LONGEST_LINE:
         return f"call `{name} = halfstep.repair({name}, {argument})` after loading"
+    return how_to_apply_from_a_file(name)
+
+
+def how_to_apply_from_a_file(name: str = "model") -> str:
+    """As `how_to_apply_again`, for a plan that its layers' names would not describe in a line."""
     return (
         f'save the plan too, with `pathlib.Path("plan.json").write_text(halfstep.plan_of({name})'
         f'.to_json())`, and call `{name} = halfstep.repair({name}, "plan.json")` after loading'

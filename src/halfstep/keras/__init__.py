@@ -3,7 +3,7 @@
 from halfstep import _extras
 
 with _extras.frameworks_for("keras"):
-    from halfstep.keras import _repaired  # noqa: F401  (It registers how repaired layers load.)
+    from halfstep.keras import _telling, _weight_files  # noqa: F401  (They hook saving and loading.)
     from halfstep.keras._optimizer import LossScaleOptimizer
     from halfstep.keras._prepare import prepare
 

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import keras
 from keras import Layer, Model, Variable, ops
 
-from halfstep._patching import Patch
+from halfstep._patching import Patch, wrap_everywhere
 from halfstep.core.formats import Stored
 from halfstep.core.state import Tensor
 from halfstep.step.engine import Batch
@@ -362,6 +362,14 @@ def model_being_built() -> Model | None:
     return None
 
 
+def is_running(model: Model, method: str) -> bool:
+    """Whether a call of that method of the model led to this one. Keras keeps no such flag."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == method and frame.f_locals.get("self") is model:
+            return True
+    return False
+
+
 def uses_torch_compile(model: Model) -> bool:
     """Whether Keras would pass the model's steps to `torch.compile`."""
     if hasattr(model, "_use_torch_compile"):
@@ -408,6 +416,8 @@ def are_of_one_trace(a: Tensor, b: Tensor) -> bool:
 
 # Saving and loading
 
+_STORES = ("weights_store", "assets_store")  # They follow the object that is saved or loaded.
+
 
 def portable_config(optimizer: keras.Optimizer) -> dict[str, Any]:
     """Serialize under the public class: PyTorch's own subclasses run on no other backend."""
@@ -438,6 +448,54 @@ def is_being_serialized(layer: Layer) -> bool:
         if frame.f_code is serializer and frame.f_locals.get(first_parameter) is layer:
             return True
     return False
+
+
+def is_called_from(module: str) -> bool:
+    """Whether code of that module led to this call. A copy is made by saving, as a pickle is."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
+
+
+def _saving_lib() -> Any:
+    return importlib.import_module("keras.src.saving.saving_lib")
+
+
+def after_saving_weights(listener: Callable[[Model, Any, bool], None]) -> None:
+    """Patch the writing of all weights files, for good, those in `.keras` files included.
+
+    The listener gets the outermost model, the open file, and whether a config is saved too.
+    """
+
+    def save(original: Method, saveable: object, *args: Any, **kwargs: Any) -> None:
+        original(saveable, *args, **kwargs)
+        if isinstance(saveable, Model) and kwargs.get("inner_path") == "":
+            given = dict(zip(_STORES, args, strict=False)) | kwargs
+            listener(saveable, given["weights_store"], given["assets_store"] is not None)
+
+    wrap_everywhere(_saving_lib(), "_save_state", save)
+
+
+def after_loading_weights(listener: Callable[[Model, Any, str], None]) -> None:
+    """Patch the reading of all weights files, for good.
+
+    The listener gets each model that was loaded, the open file, and the model's path in it.
+    """
+
+    def load(original: Method, saveable: object, *args: Any, **kwargs: Any) -> None:
+        is_new = id(saveable) not in (kwargs.get("visited_saveables") or ())
+        original(saveable, *args, **kwargs)
+        will_raise = kwargs.get("failed_saveables") and not kwargs.get("skip_mismatch")
+        if isinstance(saveable, Model) and is_new and not will_raise:
+            given = dict(zip(_STORES, args, strict=False)) | kwargs
+            listener(saveable, given["weights_store"], given["inner_path"])
+
+    wrap_everywhere(_saving_lib(), "_load_state", load)
+
+
+def around_saving_legacy_file(hook: Method) -> None:
+    """Patch the writing of whole models to `.h5` files, for good."""
+    module = importlib.import_module("keras.src.legacy.saving.legacy_h5_format")
+    wrap_everywhere(module, "save_model_to_hdf5", hook)
 
 
 def after_compile_from_config(listener: Callable[[Model, Stored], None]) -> None:

@@ -1,7 +1,7 @@
 """The functions that Keras makes, and may compile, around a model's guarded `train_step`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from halfstep import _patching
@@ -83,15 +83,24 @@ class GuardedFunctions:
     def repair(self, plan: Plan) -> Undo:
         """Apply the plan in the middle of `fit`, and return a function that takes that back."""
         model = self.model
-        running = model.train_function  # A repair clears it, but `fit` goes on calling it.
         functions = self._by_float32
-        undo_plan = _precision.apply(model, plan)
-        model.train_function = running
+        with self._train_function_kept():
+            undo_plan = _precision.apply(model, plan)
         self._by_float32 = {}
 
         def undo() -> None:
-            undo_plan()
-            model.train_function = running
+            with self._train_function_kept():
+                undo_plan()
             self._by_float32 = functions
 
         return undo
+
+    @contextlib.contextmanager
+    def _train_function_kept(self) -> Iterator[None]:
+        """Hide it from a repair, which would replace it. It makes its own functions anew."""
+        running = self.model.train_function
+        self.model.train_function = None
+        try:
+            yield
+        finally:
+            self.model.train_function = running

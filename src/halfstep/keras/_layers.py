@@ -14,6 +14,12 @@ def is_graph(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Function | keras.Sequential)
 
 
+def has_own_operations(layer: keras.Layer) -> bool:
+    """Whether it is a functional model that computes anything between its layers."""
+    operations = layer.operations if isinstance(layer, keras.Function) else ()
+    return not all(isinstance(each, keras.Layer) for each in operations)
+
+
 def is_custom(layer: keras.Layer) -> bool:
     """Whether its class is not one of Keras's own."""
     return not type(layer).__module__.startswith("keras.")

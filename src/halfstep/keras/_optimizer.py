@@ -466,7 +466,8 @@ def _restore_protection(model: keras.Model, config: formats.Stored) -> None:
     Keras loads no optimizer for a class that overrides `compile`, as keras-hub's tasks do.
     """
     saved = config.get("optimizer")
-    if not isinstance(saved, dict) or not saved["config"].get("prepared"):
+    saved_config = saved.get("config") if isinstance(saved, dict) else None
+    if not isinstance(saved_config, dict) or not saved_config.get("prepared"):
         return
     optimizer = model.optimizer if model.compiled else None
     if not (isinstance(optimizer, LossScaleOptimizer) and optimizer.scaler.options):

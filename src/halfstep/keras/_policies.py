@@ -101,6 +101,8 @@ def _set_policy(layer: keras.Layer, name: str, treatment: Treatment = Treatment.
         _assign_policy(layer, _policy_like(old, name, treatment))
     if treatment == Treatment.RESCALED:
         _treatments.hook(layer)
+    elif treatment == Treatment.FLOAT32:
+        _treatments.keep_through_quantizing(layer)
 
 
 def _policy_like(old: keras.DTypePolicy, name: str, treatment: Treatment) -> keras.DTypePolicy:
@@ -186,8 +188,20 @@ def use_float16(model: keras.Layer, treatments: Mapping[str, Treatment]) -> None
     for path, _, layer in walk(model):
         if path in treatments:
             _treat(layer, treatments[path])
-    if ROOT in treatments and not is_leaf(model) and computes_in_float16(model):
-        # It computes in float32 all the same, but `compile` scales the loss by this name.
+    if ROOT in treatments:
+        _name_for_compile(model)
+
+
+def treat_outermost(model: keras.Layer, treatment: Treatment) -> None:
+    """Treat a model, and not the layers in it. If it has a stronger treatment, it keeps that."""
+    if treatment > _treatments.of(model):
+        _treat(model, treatment)
+        _name_for_compile(model)
+
+
+def _name_for_compile(model: keras.Layer) -> None:
+    """A treated model computes in float32, but `compile` scales the loss by its policy's name."""
+    if not is_leaf(model) and computes_in_float16(model):
         _set_policy(model, "mixed_float16", _treatments.of(model))
         model.autocast = False  # For a reader that sees only the name.
 

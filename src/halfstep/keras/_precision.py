@@ -1,12 +1,9 @@
 """Applies a plan to a Keras model, so that it also survives saving."""
 
-import collections
-from collections.abc import Collection
-
 import keras
 
 from halfstep.diagnosis.plan import ALL_RESCALED, ROOT, Plan, Treatment
-from halfstep.keras import _compat, _layers, _policies, _treatments
+from halfstep.keras import _compat, _compiled, _hub, _layers, _placing, _policies, _treatments
 from halfstep.keras._policies import LayerPrecision
 from halfstep.keras._repaired import Repaired, remember_precision
 from halfstep.step.repeatable import Undo
@@ -19,15 +16,26 @@ def apply(model: keras.Model, plan: Plan) -> Undo:
             "The model is not built, so its layers may not exist yet. Build it first, by calling "
             "it on a batch."
         )
-    treatments = _located(plan, model).treatments
+    treatments = _placing.located(plan, model).treatments
     before = {path: _policies.get_precision(layer) for path, _, layer in _layers.walk(model)}
-    undo = _bookmark(model)
+    tasks = _hub.tasks_with_backbone(model, _compiled.all_models())
+    undos = [_bookmark(each) for each in (model, *tasks)]
+    renew = _compiled.watch(model)
     was_float32 = not _policies.uses_float16(model)
     _policies.use_float16(model, treatments)
     if was_float32 and _policies.computes_in_float16(model):
         _policies.scale_loss_as_compile_would(model)
     _remember_changes(model, before)
-    _forget_compiled_functions(model)
+    for task in tasks:  # Its dtype was its backbone's, and is that of its cache.
+        _policies.treat_outermost(task, _treatments.of(model))
+    renew()
+
+    def undo() -> None:
+        renew_again = _compiled.watch(model)
+        for undo_one in undos:
+            undo_one()
+        renew_again()
+
     return undo
 
 
@@ -67,19 +75,8 @@ def _bookmark(model: keras.Model) -> Undo:
                 _compat.set_class(layer, original)
             if original.get_config is Repaired.get_config:
                 remember_precision(layer)
-        _forget_compiled_functions(model)
 
     return undo
-
-
-def _forget_compiled_functions(model: keras.Model) -> None:
-    for layer in _compat.all_layers(model):
-        if isinstance(layer, keras.Model):
-            layer.train_function = None
-            layer.test_function = None
-            layer.predict_function = None
-            if hasattr(layer, "generate_function"):  # As keras-hub's generative tasks have.
-                layer.generate_function = None
 
 
 def current_plan(model: keras.Model) -> Plan:
@@ -94,31 +91,6 @@ def carried_plan(model: keras.Model) -> Plan | None:
     is_treated = any(_treatments.of(layer) != Treatment.AS_IT_IS for layer in layers)
     is_mixed = {"float16", "float32"} <= {layer.compute_dtype for layer in layers}
     return Plan() if is_treated or is_mixed else None
-
-
-def _located(plan: Plan, model: keras.Model) -> Plan:
-    """The plan, with this model's paths. One that a user wrote has no structure to go by."""
-    structure = _layers.structure(model)
-    if plan.structure:
-        return plan.located_in(structure)
-    named = plan.renamed(_as_paths(plan.layers, model), structure=())
-    treatments = named.located_in(structure).treatments
-    for path, parent, _ in _layers.walk(model):
-        if parent in treatments:  # Whoever names a block means all of it.
-            treatments[path] = max(treatments[parent], treatments.get(path, Treatment.AS_IT_IS))
-    return Plan.of(treatments, structure)
-
-
-def _as_paths(names: Collection[str], model: keras.Model) -> tuple[str, ...]:
-    """A layer can also go by its name alone, if no other has it."""
-    paths_by_name = collections.defaultdict(list)
-    for path, _, layer in _layers.walk(model):
-        paths_by_name[layer.name].append(path)
-    paths = []
-    for name in names:
-        matches = paths_by_name[name]
-        paths.append(matches[0] if len(matches) == 1 else name)
-    return tuple(paths)
 
 
 def _is_described(layer: keras.Layer, path: str) -> bool:
@@ -141,9 +113,10 @@ def _follows_from_its_layers(graph: keras.Layer, path: str) -> bool:
     if treatment == Treatment.AS_IT_IS:
         return True
     comes_back_rescaled = _treatments.is_all_rescaled(graph)
-    operations = getattr(graph, "operations", ())
-    has_own_operations = not all(isinstance(each, keras.Layer) for each in operations)
-    if has_own_operations and (treatment == Treatment.RESCALED) != comes_back_rescaled:
+    if (
+        _layers.has_own_operations(graph)
+        and (treatment == Treatment.RESCALED) != comes_back_rescaled
+    ):
         return False
     if path != ROOT or comes_back_rescaled:
         return True

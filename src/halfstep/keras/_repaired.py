@@ -1,12 +1,14 @@
 """Saving the dtypes inside a layer whose config says nothing of them."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 
 from halfstep.core import formats
-from halfstep.keras import _compat, _layers, _policies
+from halfstep.keras import _compat, _layers, _policies, _stored
 
 # Keras marks objects that it has met before by their `id`, which short-lived views share by chance.
 _SHARED_ID = "shared_object_id"
@@ -47,10 +49,24 @@ class Repaired:
         """A repaired layer, from either kind of config that `get_config` gives."""
         if "layer" not in config or "precision" not in config:
             return _from_plain_config(cls, config)
-        config = formats.KERAS_REPAIRED_LAYER.read(config)
-        own = {key: value for key, value in config["layer"].items() if key != _SHARED_ID}
+        content = _stored.repaired_layer(config)
+        own = {key: value for key, value in content["layer"].items() if key != _SHARED_ID}
         layer = keras.saving.deserialize_keras_object(own, custom_objects)
-        return _restored(layer, _Repair(config["layer"].get("build_config"), config["precision"]))
+        _stored.check_is_layer(layer)
+        precision = content["precision"]
+        if config["version"] == 1:
+            precision = _with_treatments(precision, layer)
+        return _restored(layer, _Repair(own.get("build_config"), precision))
+
+
+def _with_treatments(precision: list[Any], new_layer: keras.Layer) -> list[Any]:
+    """Version 1 shows a repair only as a float32 policy, or as a model that casts no inputs."""
+    entries = []
+    for index, (policy, autocast, treatment) in enumerate(precision):
+        has_stopped_casting = index == 0 and new_layer.autocast and not autocast
+        is_repaired = policy.endswith("float32") or has_stopped_casting
+        entries.append([policy, autocast, "float32" if is_repaired else treatment])
+    return entries
 
 
 def _original_class(repaired_class: type) -> Any:
@@ -72,6 +88,7 @@ def _from_plain_config(repaired_class: Any, config: formats.Stored) -> keras.Lay
 def _restored(layer: keras.Layer, repair: _Repair) -> keras.Layer:
     """Apply the repair to a new layer, and return that."""
     _create_sublayers(layer, repair)
+    _stored.check_layer_count(repair.precision, len(_layers.structure(layer)))
     _policies.set_precision(layer, repair.precision)
     if _policies.computes_in_float16(layer):
         _policies.scale_loss_as_compile_would(layer)
@@ -96,9 +113,24 @@ def _create_sublayers(layer: keras.Layer, repair: _Repair) -> None:
 
 def remember_precision(layer: keras.Layer) -> None:
     """Have the dtypes that are in the layer now survive saving, copying and cloning."""
-    if type(layer).get_config is not Repaired.get_config:
+    if not has_repaired_class(layer):
         _compat.set_class(layer, _repaired_subclass(type(layer)))
     type(layer).halfstep_repair = _Repair(layer.get_build_config(), _policies.get_precision(layer))
+
+
+def has_repaired_class(layer: keras.Layer) -> bool:
+    """Whether its config in a file names `Repaired`, and so needs halfstep."""
+    return type(layer).get_config is Repaired.get_config
+
+
+@contextlib.contextmanager
+def original_classes(model: keras.Layer) -> Iterator[None]:
+    """A block in which the model's config is that of its own classes."""
+    with contextlib.ExitStack() as undo:
+        for layer in filter(has_repaired_class, _compat.all_layers(model)):
+            undo.callback(_compat.set_class, layer, type(layer))
+            _compat.set_class(layer, _original_class(type(layer)))
+        yield
 
 
 def _reduce(layer: keras.Layer) -> tuple[Any, ...]:

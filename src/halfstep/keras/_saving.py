@@ -9,7 +9,7 @@ import numpy as np
 from halfstep.core import formats
 from halfstep.core.state import FLOAT_FIELDS, State, Tensor
 from halfstep.diagnosis.plan import Plan
-from halfstep.keras import _precision
+from halfstep.keras import _precision, _stored
 from halfstep.keras._scaler import KerasScaler
 from halfstep.keras._state import seeds_of
 from halfstep.step import records
@@ -36,14 +36,6 @@ class SavedState(keras.Layer):
         model = self._scaler.model
         return Plan() if model is None else _precision.current_plan(model)
 
-    def _repair(self, plan: Plan) -> None:
-        if self._scaler.model is None:
-            raise ValueError(
-                "These weights come with repairs, without which they overflow float16. Call "
-                "halfstep.keras.prepare(model) before you load them."
-            )
-        _precision.apply(self._scaler.model, plan)
-
     def save_own_variables(self, store: Store) -> None:
         """Save the scaler's whole state, the model's seeds and the record of any repairs."""
         content = self._scaler.host_state()._asdict()
@@ -57,14 +49,14 @@ class SavedState(keras.Layer):
             store["healing"] = records.to_bytes(record)
 
     def load_own_variables(self, store: Store) -> None:
-        """Load all that, and repair the model as the record says."""
+        """Load all that, but for the record's plan, which `_weight_files` gives to the model."""
         names = list(store.keys())
         if "version" not in names:  # The stock wrapper or a bare optimizer wrote the file.
             return
-        content = formats.KERAS_SCALER.read({name: np.array(store[name]) for name in names})
+        content = _stored.scaler({name: np.array(store[name]) for name in names})
         self._scaler.adopt(State(*(content[name].item() for name in State._fields)))
         record = records.from_bytes(content["healing"]) if "healing" in content else None
-        self._scaler.supervisor.healer.load_state_dict(record, self._plan(), self._repair)
+        self._scaler.supervisor.healer.load_state_dict(record, Plan(), lambda plan: None)
         seeds = self._seeds()
         if len(seeds) == len(content["seeds"]):
             for seed, value in zip(seeds, content["seeds"], strict=True):

@@ -9,7 +9,7 @@ import keras
 from halfstep import _patching
 from halfstep.core import formats
 from halfstep.diagnosis.plan import Treatment
-from halfstep.keras import _compat, _layers, _products
+from halfstep.keras import _compat, _layers, _products, _stored
 from halfstep.keras._backends import control
 from halfstep.keras._compat import Method
 
@@ -65,8 +65,14 @@ def _hook(layer: keras.Layer) -> None:
     _patching.wrap_method(layer, "call", call)
     _patching.wrap_method(layer, "quantized_call", call)
     _patching.wrap_method(layer, "rematerialized_call", _rematerialized_call)
-    _patching.wrap_method(layer, "quantize", functools.partial(_quantize, layer))
+    keep_through_quantizing(layer)
     vars(layer)[_HOOKED] = True
+
+
+def keep_through_quantizing(layer: keras.Layer) -> None:
+    """The one hook that a layer in float32 needs."""
+    if "quantize" not in vars(layer):
+        _patching.wrap_method(layer, "quantize", functools.partial(_quantize, layer))
 
 
 def is_hooked(layer: keras.Layer) -> bool:
@@ -133,8 +139,8 @@ def _write_mark(policy: keras.DTypePolicy, config: dict[str, Any]) -> None:
 def _read_mark(policy: keras.DTypePolicy, config: object) -> keras.DTypePolicy:
     if not isinstance(config, dict) or _CONFIG_KEY not in config:
         return policy
-    content = formats.KERAS_TREATMENT.read(config[_CONFIG_KEY])
-    return marked(policy, Treatment[content["treatment"].upper()], content["variable_dtype"])
+    treatment, variable_dtype = _stored.mark(config[_CONFIG_KEY])
+    return marked(policy, treatment, variable_dtype)
 
 
 def _treat_new_layer(layer: keras.Layer) -> None:
