@@ -16,6 +16,8 @@ GROUPS = {
     "on_transformers": ("Transformers and PEFT", [pytest.mark.costly]),
     "on_diffusers": ("diffusers", [pytest.mark.costly]),
     "on_lightning": ("Lightning", [pytest.mark.costly]),
+    "on_keras": ("Keras", [pytest.mark.keras, pytest.mark.costly]),
+    "on_keras_hub": ("keras-hub", [pytest.mark.keras, pytest.mark.costly]),
 }
 OPTIONAL = {"on_keras_hub": "keras_hub"}
 

@@ -99,3 +99,56 @@ def test_lora_trains_generates_and_loads_like_float32(gemma, mend, lora_first, t
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
     assert 1e-5 < error(loaded.predict(X, verbose=0), reference.predict(X, verbose=0)) < 0.01
+
+
+@pytest.mark.parametrize("name", ["attention", "attention/value"])
+@pytest.mark.parametrize("is_rescaled", [False, True])
+def test_a_plan_for_a_part_of_attention_can_generate(gemma, name, is_rescaled):
+    """The cache is float16, and is given keys or values that are not."""
+
+    def tame(model):
+        for weight in model.weights:
+            if "post_ffw_norm" in weight.path:
+                weight.assign(weight * 0)
+            if "ffw_linear" in weight.path:
+                weight.assign(weight / 3e5)
+        return model
+
+    model = tame(gemma("mixed_float16"))
+    structure = halfstep.plan_of(model).structure
+    paths = [path for path, _ in structure if path.endswith(f"decoder_block_0/{name}")]
+    halfstep.repair(model, halfstep.Plan(paths, structure, paths if is_rescaled else ()))
+    np.testing.assert_array_equal(generated(model), generated(tame(gemma("float32"))))
+
+
+def test_values_that_overflow_float16_pass_through_the_cache(gemma):
+    def with_large_values(model):
+        for weight in model.weights:
+            if "post_ffw_norm" in weight.path:
+                weight.assign(weight * 0)
+            if "ffw_linear" in weight.path:
+                weight.assign(weight / 3e5)
+            if "attention/value" in weight.path:
+                weight.assign(weight * 1e6)
+        return model
+
+    model = with_large_values(gemma("mixed_float16"))
+    halfstep.repair(model, halfstep.diagnose(model, (X, Y)))
+    assert len(halfstep.plan_of(model).layers) < 20
+    np.testing.assert_array_equal(generated(model), generated(with_large_values(gemma("float32"))))
+
+
+def test_a_repair_of_the_backbone_renews_its_tasks_generate_and_no_other(gemma):
+    wanted = generated(gemma("float32"))
+    model, other = gemma("mixed_float16"), gemma("mixed_float16")
+    assert (generated(model) != wanted).any()
+    others_function = other.make_generate_function()
+    halfstep.full_range(model.backbone)
+    np.testing.assert_array_equal(generated(model), wanted)
+    assert other.generate_function is others_function
+
+    task_plan, backbone_plan = halfstep.plan_of(model), halfstep.plan_of(model.backbone)
+    halfstep.repair(other, backbone_plan)
+    np.testing.assert_array_equal(generated(other), wanted)
+    taken_out = halfstep.repair(gemma("mixed_float16").backbone, task_plan)
+    assert len(halfstep.plan_of(taken_out).rescaled_layers) == len(backbone_plan.layers)

@@ -3,7 +3,8 @@
 from halfstep import _extras
 
 with _extras.frameworks_for("keras"):
-    from halfstep.keras import _telling, _weight_files  # noqa: F401  (They hook saving and loading.)
+    # These hook saving, loading and generating.
+    from halfstep.keras import _caches, _telling, _weight_files  # noqa: F401
     from halfstep.keras._optimizer import LossScaleOptimizer
     from halfstep.keras._prepare import prepare
 

@@ -136,6 +136,9 @@ def recompute_normalization(layer: Layer) -> None:
 LAYER_CALL = Patch(Layer, "__call__")
 """Keras has no hooks, and only `Layer.__call__` sees a layer's inputs before they are cast."""
 
+INPUT_CONVERSION = Patch(keras.DTypePolicy, "convert_input")
+"""A layer casts all of its inputs or none."""
+
 _NOISES = ("normal", "truncated_normal", "uniform")
 _MATRIX_PRODUCTS = ("matmul", "dot", "inner", "tensordot", "einsum")
 _LAYER_PRODUCTS = (
@@ -229,6 +232,11 @@ def is_called_by_framework() -> bool:
         if package != "halfstep":
             return package in _FRAMEWORKS
     return False
+
+
+def slice_update_patch() -> Patch:
+    """That of the function behind `ops.slice_update`."""
+    return _patch(_backend_operations().core, "slice_update")
 
 
 def custom_gradient_patch() -> Patch:

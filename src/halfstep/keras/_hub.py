@@ -33,6 +33,12 @@ def tasks_with_backbone(backbone: keras.Model, models: Iterable[keras.Model]) ->
     return [model for model in built if backbone_of(model) is backbone]
 
 
+def caches_among(arguments: dict[str, object]) -> list[object]:
+    """Of a layer's keyword arguments, those that hold the keys and values of earlier tokens."""
+    caches = [arguments[name] for name in arguments if name.endswith("cache")]
+    return [cache for cache in caches if cache is not None]
+
+
 def hook_methods(hooks: dict[str, Method]) -> None:
     """Pass those methods of backbones and tasks to their hooks, once keras-hub is in use."""
     waiting = set(_BASE_CLASSES)

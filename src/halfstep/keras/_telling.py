@@ -30,12 +30,10 @@ def _is_repaired(model: keras.Model) -> bool:
 
 def _by_hand(model: keras.Model) -> str:
     """The end of a sentence, with a line that gives this model's plan to another."""
-    plan = _precision.current_plan(model)
-    if len(plan.rescaled_layers) == len(plan.structure):
-        return carrying.how_to_apply_again(ALL_RESCALED)
-    if _placing.is_given_by_names(plan, model):
-        return carrying.how_to_apply_again(plan)
-    return carrying.how_to_apply_from_a_file()
+    plan = _placing.in_lasting_names(_precision.current_plan(model), model)
+    if plan is None:
+        return carrying.how_to_apply_from_a_file()
+    return carrying.how_to_apply_again(plan)
 
 
 # Keras's files
@@ -72,6 +70,12 @@ def _save_without_plan(method: Method, model: keras.Model, /, *args: Any, **kwar
     if _is_repaired(model):
         _tell(model, f"Nor does this file, so {_by_hand(model)}.")
     return result
+
+
+def _to_json(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_repaired(model) and not _is_safe_without_halfstep(model):
+        _tell(model, "Its config does, so run `import halfstep.keras` before you load that.")
+    return method(model, *args, **kwargs)
 
 
 def _get_weights(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,6 +134,7 @@ def _export_to_transformers(
 
 _compat.after_saving_weights(_on_saving_weights)
 _compat.around_saving_legacy_file(_save_without_plan)
+_patching.wrap_everywhere(keras.Model, "to_json", _to_json)
 _patching.wrap_everywhere(keras.Model, "get_weights", _get_weights)
 _patching.wrap_everywhere(keras.Model, "get_state_tree", _get_state_tree)
 _hub.hook_methods(
