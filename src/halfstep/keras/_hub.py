@@ -36,7 +36,7 @@ def tasks_with_backbone(backbone: keras.Model, models: Iterable[keras.Model]) ->
 def caches_among(arguments: dict[str, object]) -> list[object]:
     """Of a layer's keyword arguments, those that hold the keys and values of earlier tokens."""
     caches = [arguments[name] for name in arguments if name.endswith("cache")]
-    return [cache for cache in caches if cache is not None]
+    return [cache for cache in keras.tree.flatten(caches) if cache is not None]
 
 
 def hook_methods(hooks: dict[str, Method]) -> None:
