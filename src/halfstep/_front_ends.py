@@ -6,6 +6,7 @@ from typing import Any
 
 # The attribute in which each of these classes, named by its module, holds a model.
 _HOLDERS = {
+    "halfstep.jax._from_keras": "_keras_model",
     "halfstep.torch._trainer": "model",
     "lightning.pytorch.trainer.trainer": "lightning_module",
     "transformers.pipelines.base": "model",
@@ -42,7 +43,7 @@ def _refuse_a_wrapper(function: object) -> None:
 
 
 def model_in(holder: object) -> Any:
-    """The model of a PyTorch trainer or a Transformers pipeline. Anything else is its own."""
+    """The model of a trainer or of a Transformers pipeline. Anything else is its own."""
     for cls in type(holder).__mro__:
         if cls.__module__ in _HOLDERS:
             model = getattr(holder, _HOLDERS[cls.__module__])

@@ -13,8 +13,8 @@ from support import stored
 from support.keras_products import error
 from support.keras_runs import make_model
 from support.stored import FIXTURES
-from support.versions import READS_FIXTURES
-from support.ways.on_keras import FUNCTIONAL, SUBCLASSED, X, stack, under
+from support.versions import READS_FIXTURES, needs
+from support.ways.on_keras import FUNCTIONAL, SUBCLASSED, X, fitted, stack, under
 
 import halfstep.keras
 from halfstep import Plan, full_range, plan_of, repair
@@ -253,3 +253,38 @@ def test_the_first_releases_repaired_block_has_its_plan():
     assert plan_of(model).layers[-2:] == tuple(f"{block.name}/{x.name}" for x in block.parts[1:])
     assert f"{block.name}/{block.parts[0].name}" not in plan_of(model).layers
     assert not plan_of(model).rescaled_layers
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.costly
+def test_a_repair_renews_a_jax_trainer_whose_state_then_tells_of_it():
+    import halfstep.jax
+
+    model = compiled(sequential())
+    trainer = halfstep.jax.Trainer.from_keras(model)
+    assert np.isnan(trainer.step((X, X))["loss"])
+    assert np.isnan(trainer.predict(X)).any()
+    assert full_range(trainer) is trainer
+    assert plan_of(trainer) == plan_of(model)
+    assert np.isfinite(trainer.step((X, X))["loss"])
+    assert is_right(trainer.predict(X))
+    [message] = told(trainer.state_dict)
+    assert "halfstep.full_range(model)" in message
+
+
+def test_a_plan_in_a_stored_weights_file():
+    model = FUNCTIONAL.build()
+    model.load_weights(FIXTURES / "with_plan_v2.weights.h5")
+    assert plan_of(model) == plan_of(MENDS["rescaled"](FUNCTIONAL.build()))
+    assert is_right(model(X))
+
+
+@needs("keras", "3.16", "Keras cannot load a model from an Orbax checkpoint")
+@pytest.mark.backends("jax")
+@pytest.mark.costly
+def test_an_orbax_checkpoint_of_a_whole_model_loads_repaired(tmp_path):
+    callback = keras.callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False)
+    model = fitted(MENDS["rescaled"](SUBCLASSED.build()), callback)
+    loaded = keras.saving.load_model(str(tmp_path))
+    assert plan_of(loaded) == plan_of(model)
+    assert is_right(loaded(X))

@@ -29,7 +29,7 @@ from halfstep.step.repeatable import Undo
 with _extras.frameworks_for("jax.Trainer.from_keras"):
     import keras
 
-    from halfstep.keras import _compat, _metrics, _policies, _precision, _probe
+    from halfstep.keras import _compat, _compiled, _metrics, _policies, _precision, _probe, _telling
     from halfstep.keras._engine import has_own_step
     from halfstep.keras._optimizer import LossScaleOptimizer, wrapped
     from halfstep.keras._scaler import is_overwritten
@@ -181,8 +181,15 @@ class KerasTrainer(Runner):
             shard_optimizer_state,
         )
         self._supervisor.monitor.advice = alarms.FROM_KERAS
+        _compiled.renew_with(model, self, KerasTrainer._forget_compiled)
         if model.built:
             self._read_model()
+
+    def _forget_compiled(self) -> None:
+        """The model's plan has changed."""
+        if self._placed is not None:
+            self._placed.steps = {}
+            self._compile_inference()
 
     def _read_model(self, kept: Carry | None = None) -> None:
         """Take the state from the model's variables. With `kept`, take only the metrics there."""
@@ -301,7 +308,10 @@ class KerasTrainer(Runner):
     def state_dict(self) -> dict[str, Any]:
         """As `Trainer.state_dict`, less the running metrics, which may not be built yet."""
         state = self._run.carry.state
-        return {**super().state_dict(), "state": {"weights": state.weights, "seeds": state.seeds}}
+        parts = super().state_dict()
+        if "healing" not in parts:
+            _telling.tell_of_values(self._keras_model)
+        return {**parts, "state": {"weights": state.weights, "seeds": state.seeds}}
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`. The running metrics stay as they are."""
@@ -318,14 +328,7 @@ class KerasTrainer(Runner):
         return _precision.current_plan(self._keras_model)
 
     def _apply(self, plan: Plan) -> Undo:
-        undo_plan = _precision.apply(self._keras_model, plan)
-        self._compile_inference()
-
-        def undo() -> None:
-            undo_plan()
-            self._compile_inference()
-
-        return undo
+        return _precision.apply(self._keras_model, plan)
 
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""

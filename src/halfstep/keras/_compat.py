@@ -424,7 +424,8 @@ def are_of_one_trace(a: Tensor, b: Tensor) -> bool:
 
 # Saving and loading
 
-_STORES = ("weights_store", "assets_store")  # They follow the object that is saved or loaded.
+# They follow the object that is saved or loaded. An Orbax checkpoint has no store of weights.
+_STATE_PARAMETERS = ("weights_store", "assets_store", "inner_path")
 
 
 def portable_config(optimizer: keras.Optimizer) -> dict[str, Any]:
@@ -476,9 +477,10 @@ def after_saving_weights(listener: Callable[[Model, Any, bool], None]) -> None:
 
     def save(original: Method, saveable: object, *args: Any, **kwargs: Any) -> None:
         original(saveable, *args, **kwargs)
-        if isinstance(saveable, Model) and kwargs.get("inner_path") == "":
-            given = dict(zip(_STORES, args, strict=False)) | kwargs
-            listener(saveable, given["weights_store"], given["assets_store"] is not None)
+        given = dict(zip(_STATE_PARAMETERS, args, strict=False)) | kwargs
+        file = given["weights_store"]
+        if isinstance(saveable, Model) and file is not None and given["inner_path"] == "":
+            listener(saveable, file, given["assets_store"] is not None)
 
     wrap_everywhere(_saving_lib(), "_save_state", save)
 
@@ -493,9 +495,10 @@ def after_loading_weights(listener: Callable[[Model, Any, str], None]) -> None:
         is_new = id(saveable) not in (kwargs.get("visited_saveables") or ())
         original(saveable, *args, **kwargs)
         will_raise = kwargs.get("failed_saveables") and not kwargs.get("skip_mismatch")
-        if isinstance(saveable, Model) and is_new and not will_raise:
-            given = dict(zip(_STORES, args, strict=False)) | kwargs
-            listener(saveable, given["weights_store"], given["inner_path"])
+        given = dict(zip(_STATE_PARAMETERS, args, strict=False)) | kwargs
+        file = given["weights_store"]
+        if isinstance(saveable, Model) and file is not None and is_new and not will_raise:
+            listener(saveable, file, given["inner_path"])
 
     wrap_everywhere(_saving_lib(), "_load_state", load)
 

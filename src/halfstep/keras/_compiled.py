@@ -4,6 +4,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import keras
 
@@ -13,6 +14,15 @@ from halfstep.keras import _compat, _hub
 _LOOPS = {"train_function": "fit", "test_function": "evaluate", "predict_function": "predict"}
 
 _models: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
+
+# Whatever else compiles a model, with that model and the function that renews it.
+_owners: weakref.WeakKeyDictionary[object, tuple[keras.Model, Callable[[Any], None]]]
+_owners = weakref.WeakKeyDictionary()
+
+
+def renew_with(model: keras.Model, owner: object, renew: Callable[[Any], None]) -> None:
+    """For as long as `owner` lives, call `renew(owner)` when a layer of the model changes."""
+    _owners[owner] = (model, renew)
 
 
 def _note(layer: keras.Layer) -> None:
@@ -40,9 +50,16 @@ def watch(model: keras.Model) -> Callable[[], None]:
 
     def renew() -> None:
         changed = {id(layer) for layer, policy in before if _compat.own_policy(layer) is not policy}
-        for other in filter(_has_functions, all_models()):
-            if not changed.isdisjoint(map(id, _compat.all_layers(other))):
+
+        def has_changed(other: keras.Model) -> bool:
+            return not changed.isdisjoint(map(id, _compat.all_layers(other)))
+
+        for other in all_models():
+            if _has_functions(other) and has_changed(other):
                 _renew(other)
+        for owner, (other, renew_owner) in list(_owners.items()):
+            if has_changed(other):
+                renew_owner(owner)
 
     return renew
 

@@ -36,6 +36,12 @@ def _by_hand(model: keras.Model) -> str:
     return carrying.how_to_apply_again(plan)
 
 
+def tell_of_values(model: keras.Model) -> None:
+    """The user has been handed the values of the model's weights."""
+    if _is_repaired(model):
+        _tell(model, f"If you save them, or give them to another model, {_by_hand(model)}.")
+
+
 # Keras's files
 
 
@@ -80,15 +86,15 @@ def _to_json(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -
 
 def _get_weights(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Keras's own callers, such as `EarlyStopping`, put them back into the same model."""
-    if not _compat.is_called_by_framework() and _is_repaired(model):
-        _tell(model, f"If you give them to another model, {_by_hand(model)}.")
+    if not _compat.is_called_by_framework():
+        tell_of_values(model)
     return method(model, *args, **kwargs)
 
 
 def _get_state_tree(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Orbax's checkpoints are made of this."""
-    if _is_repaired(model) and not _compat.is_running(model, "load_weights"):
-        _tell(model, f"If you save them, or give them to another model, {_by_hand(model)}.")
+    if not _compat.is_running(model, "load_weights"):
+        tell_of_values(model)
     return method(model, *args, **kwargs)
 
 

@@ -183,14 +183,16 @@ def load_pickle(folder):
 
 def export(model, folder):
     """In the format that the backend has with no other package."""
-    if keras.backend.backend() == "torch":
+    signature = [keras.InputSpec(shape=X.shape, dtype="float32")]
+    if keras.backend.backend() != "torch":
+        model.export(folder / "served", input_signature=signature, verbose=False)
+    elif '"torch"' in keras.Model.export.__doc__:
+        model.export(str(folder / "m.pt2"), "torch", input_signature=signature, verbose=False)
+    else:  # Earlier releases of Keras leave it to PyTorch.
         import torch
 
         inputs = torch.tensor(X)
         torch.export.save(torch.export.export(model, (inputs,), strict=False), folder / "m.pt2")
-    else:
-        signature = [keras.InputSpec(shape=X.shape, dtype="float32")]
-        model.export(folder / "served", input_signature=signature, verbose=False)
 
 
 def serve(folder):
