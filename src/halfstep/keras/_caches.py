@@ -20,7 +20,11 @@ from halfstep.keras._compat import Method
 def _generate(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     if not _holds_a_treatment(model):
         return method(model, *args, **kwargs)
-    with _caches_not_narrowed(), _compat.slice_update_patch().through(_update_in_wider_dtype):
+    with (
+        _caches_not_narrowed(),
+        _compat.slice_update_patch().through(_update_in_wider_dtype),
+        _compat.product_patches()["einsum"].through(_einsum_in_wider_dtype),
+    ):
         return method(model, *args, **kwargs)
 
 
@@ -34,6 +38,14 @@ def _update_in_wider_dtype(original: Method, inputs: Any, start: Any, updates: A
     if {_compat.dtype_of(inputs), _compat.dtype_of(updates)} == {"float16", "float32"}:
         return original(ops.cast(inputs, "float32"), start, ops.cast(updates, "float32"))
     return original(inputs, start, updates)
+
+
+def _einsum_in_wider_dtype(original: Method, subscripts: str, *operands: Any, **kwargs: Any) -> Any:
+    """A widened cache meets float16 queries, and on PyTorch Keras's `einsum` does not promote."""
+    tensors = [ops.convert_to_tensor(operand) for operand in operands]
+    if {_compat.dtype_of(tensor) for tensor in tensors} == {"float16", "float32"}:
+        return original(subscripts, *(ops.cast(x, "float32") for x in tensors), **kwargs)
+    return original(subscripts, *operands, **kwargs)
 
 
 @contextlib.contextmanager
