@@ -13,6 +13,7 @@ MANUAL = Path(__file__).parents[2] / "docs/saving.md"
 # The heading of each group's rows in the manual, and the marks of its tests.
 GROUPS = {
     "on_torch": ("PyTorch", []),
+    "on_jax": ("JAX and Orbax", [pytest.mark.costly]),
     "on_transformers": ("Transformers and PEFT", [pytest.mark.costly]),
     "on_diffusers": ("diffusers", [pytest.mark.costly]),
     "on_lightning": ("Lightning", [pytest.mark.costly]),

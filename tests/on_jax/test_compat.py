@@ -280,3 +280,14 @@ def test_a_flax_variable_is_recognized_and_named_without_its_box():
     assert _nnx.is_variable(variable)
     assert len(split.arrays) == 1
     assert [_tracing.path_name(path) for path in split.paths] == ["kernel"]
+
+
+def test_primitives_can_be_listed():
+    assert {"dot_general", "square", "reduce_sum", "custom_jvp_call"} <= _compat.PRIMITIVE_NAMES
+
+
+def test_the_inputs_and_constants_that_a_jit_reads_can_be_found():
+    constant = jnp.ones(3)
+    closed = jax.make_jaxpr(jax.jit(lambda read, unread: read * constant))(1.0, 2.0)
+    assert _compat.inputs_read(closed.jaxpr) == [True, False]
+    assert any(each is constant for each in _compat.constants_in(closed))

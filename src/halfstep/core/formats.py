@@ -48,6 +48,11 @@ def _with_empty_tallies(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
+def _with_no_sign_of_a_plan(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 has the same entries, and is written only if one of them holds a plan."""
+    return content
+
+
 def _with_stock_settings(content: dict[str, Any]) -> dict[str, Any]:
     """Version 2 repeats two of the rule's settings under the stock class's names."""
     return {"initial_scale": None, "dynamic_growth_steps": None, **content}
@@ -74,7 +79,7 @@ KERAS_SCALER = Format("The saved loss scaler", (_with_empty_tallies,))
 KERAS_OPTIMIZER = Format("The optimizer's config", (_with_stock_settings,))
 KERAS_REPAIRED_LAYER = Format("The repaired layer", (_with_no_treatments,))
 KERAS_TREATMENT = Format("The layer's treatment")
-JAX_TRAINER = Format("The trainer's state", (_with_empty_tallies,))
+JAX_TRAINER = Format("The trainer's state", (_with_empty_tallies, _with_no_sign_of_a_plan))
 HEALING = Format("The record of repairs")
 PLAN = Format("The plan", (_with_nothing_rescaled,))
 REPORT = Format("The report", (_with_unknown_coverage, _with_nothing_rescaled))

@@ -10,8 +10,11 @@ from halfstep.diagnosis.plan import Plan, Treatment
 _LONGEST_LINE = 600
 
 
-def how_to_apply_again(plan: Plan, name: str = "model") -> str:
-    """The end of a sentence, with a line that gives the plan to a model that is called `name`."""
+def how_to_apply_again(plan: Plan, name: str = "model", owner: str | None = None) -> str:
+    """The end of a sentence, with a line that gives the plan to a model that is called `name`.
+
+    `owner` names what has the plan now, if that is another object.
+    """
     if plan.treatments == {ROOT: Treatment.RESCALED}:
         return f"call `{name} = halfstep.full_range({name})` after loading"
     argument = repr(list(plan.layers))
@@ -19,14 +22,15 @@ def how_to_apply_again(plan: Plan, name: str = "model") -> str:
         argument = f"halfstep.Plan({argument}, rescaled_layers={list(plan.rescaled_layers)!r})"
     if len(argument) <= _LONGEST_LINE:
         return f"call `{name} = halfstep.repair({name}, {argument})` after loading"
-    return how_to_apply_from_a_file(name)
+    return how_to_apply_from_a_file(name, owner)
 
 
-def how_to_apply_from_a_file(name: str = "model") -> str:
+def how_to_apply_from_a_file(name: str = "model", owner: str | None = None) -> str:
     """As `how_to_apply_again`, for a plan that its layers' names would not describe in a line."""
     return (
-        f'save the plan too, with `pathlib.Path("plan.json").write_text(halfstep.plan_of({name})'
-        f'.to_json())`, and call `{name} = halfstep.repair({name}, "plan.json")` after loading'
+        'save the plan too, with `pathlib.Path("plan.json").write_text('
+        f"halfstep.plan_of({owner or name}).to_json())`, and call "
+        f'`{name} = halfstep.repair({name}, "plan.json")` after loading'
     )
 
 

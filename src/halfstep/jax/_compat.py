@@ -10,11 +10,19 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad
+from jax.extend.core import primitives
+from jax.interpreters import ad, partial_eval
 
 from halfstep._arrays.jax import PyTree
 
 reshard = getattr(jax, "reshard", None) or jax.sharding.reshard
+
+PRIMITIVE_NAMES = frozenset(
+    member.name
+    for module in (primitives, jax.lax)
+    for member in vars(module).values()
+    if isinstance(member, core.Primitive)
+)
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
@@ -26,6 +34,21 @@ def bind(eqn: core.JaxprEqn, args: Sequence[jax.Array], **changes: object) -> li
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*functions, *args, **params)
     return result if eqn.primitive.multiple_results else [result]
+
+
+def inputs_read(jaxpr: core.Jaxpr) -> list[bool]:
+    """For each of its inputs, whether a result depends on it."""
+    _, are_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return are_read[len(are_read) - len(jaxpr.invars) :]
+
+
+def constants_in(closed: core.ClosedJaxpr | core.Jaxpr) -> list[object]:
+    """The constants of a jaxpr, and of the calls in it."""
+    constants = list(getattr(closed, "consts", ()))
+    for eqn in closed.eqns:
+        if "jaxpr" in eqn.params:
+            constants += constants_in(eqn.params["jaxpr"])
+    return constants
 
 
 def jaxprs_in(eqn: core.JaxprEqn) -> list[core.Jaxpr]:

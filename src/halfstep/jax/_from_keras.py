@@ -18,6 +18,7 @@ from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
+from halfstep.jax import _stored
 from halfstep.jax._compiled import Compiled
 from halfstep.jax._layout import Layout
 from halfstep.jax._model import Carry, Model
@@ -316,9 +317,11 @@ class KerasTrainer(Runner):
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`. The running metrics stay as they are."""
         content = formats.JAX_TRAINER.read(state_dict)
+        record = _stored.record_in(state_dict)
         state = self._run.carry.state._replace(**content.get("state", {}))
-        self._replace(params=content.get("params"), opt_state=content.get("opt_state"), state=state)
-        self._load_healing(content)
+        opt_state = _stored.in_containers_of(self.opt_state, content.get("opt_state"))
+        self._replace(params=content.get("params"), opt_state=opt_state, state=state)
+        self._load_healing(record)
 
     def _probe(self) -> Probe:
         self.sync()

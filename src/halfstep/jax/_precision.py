@@ -1,7 +1,6 @@
 """`autocast`, the repair of a function, which is `autocast` with a plan, and `full_range`."""
 
-import difflib
-import functools
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Collection
@@ -9,15 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from halfstep._arrays.jax import PyTree
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan
 from halfstep.jax import _compat, _operations, _shown_dtypes, _weight_names
-from halfstep.jax._casting import Caster, is_full_range
-from halfstep.jax._tracing import Split, Traced
+from halfstep.jax._casting import Caster, is_full_range, written_dtype
+from halfstep.jax._fitting import Fitted
+from halfstep.jax._repaired import Function, Rewritten, RewrittenCall, plan_in
+from halfstep.jax._tracing import Path, Split, Traced
 from halfstep.jax._walker import Place, Value
-
-Function = Callable[..., PyTree]
 
 _FULL_PRECISIONS = ("highest", "float32", "F32_F32_F32")
 
@@ -41,13 +41,26 @@ def autocast(fun: Function, *, dtype: Any = jnp.float16, float32: Collection[str
     return Mixing.in_dtype(jnp.dtype(dtype)).keeping(Plan(tuple(float32))).of(fun)
 
 
+def _is_plain_product(eqn: _operations.Equation) -> bool:
+    return _operations.is_product(eqn) and not _operations.is_rescaled(eqn)
+
+
 def _dtype_to_try(traced: Traced) -> Any:
     """float16, or `None` for a function that was cast by hand, which is run as it is written."""
     for eqn in _operations.everywhere_in(traced.closed.jaxpr):
-        is_plain_product = _operations.is_product(eqn) and not _operations.is_rescaled(eqn)
-        if is_plain_product and eqn.invars[0].aval.dtype == jnp.float16:
+        if _is_plain_product(eqn) and eqn.invars[0].aval.dtype == jnp.float16:
             return None
     return jnp.dtype("float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Always:
+    """Chooses the same dtype for any function."""
+
+    dtype: np.dtype | None
+
+    def __call__(self, traced: Traced) -> np.dtype | None:
+        return self.dtype
 
 
 class Mixing(NamedTuple):
@@ -56,10 +69,13 @@ class Mixing(NamedTuple):
     Attributes:
         dtype: Chooses the dtype of a traced function's products. `None` leaves them as written.
         plan: The layers and operations that are rescaled, or stay in float32.
+        is_repair: Whether it is for `repair` or `full_range`, whose callers may store weights in
+            float16, and get float32 for a result that the plan has widened.
     """
 
     dtype: Callable[[Traced], Any]
     plan: Plan = Plan()
+    is_repair: bool = False
 
     @classmethod
     def in_dtype(cls, dtype: Any) -> "Mixing":
@@ -69,7 +85,7 @@ class Mixing(NamedTuple):
             raise ValueError(
                 f"`dtype` must be jnp.float16 or jnp.bfloat16. Received: dtype={dtype!r}"
             )
-        return cls(lambda _: chosen)
+        return cls(_Always(chosen))
 
     def keeping(self, plan: Plan) -> "Mixing":
         """The same, with that plan as well. A layer that both name gets the stronger treatment."""
@@ -77,21 +93,54 @@ class Mixing(NamedTuple):
 
     def of(self, fun: Function) -> Function:
         """The rewritten function. It traces `fun` each time that it is called."""
-        treatments = self.plan.treatments
-        trace = _shown_dtypes.trace if is_full_range(treatments) else Traced
+        return Rewritten(self, fun)
 
-        @functools.wraps(fun, updated=())
-        def mixed(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            traced = trace(fun, args, kwargs)
-            dtype = self.dtype(traced)
-            if dtype is not None:
-                _warn_of_global_precision()
-            caster = Caster(dtype, treatments)
-            results = evaluate(traced, caster)
-            _check_names(self.plan.layers, caster.names_met)
-            return traced.finish([jnp.asarray(result) for result in results])
+    def run(self, fun: Function, args: PyTree, kwargs: PyTree) -> PyTree:
+        """Trace one call, and run it in this mixing."""
+        if self.is_repair and is_full_range(self.plan.treatments):
+            _warn_of_float16_gradient((fun, args, kwargs))
+        trace = _shown_dtypes.trace if is_full_range(self.plan.treatments) else Traced
+        traced = trace(fun, args, kwargs)
+        dtype = self.dtype(traced)
+        widened = self._with_float32_weights(traced, args, kwargs)
+        if widened is not None:
+            traced = widened
+            dtype = jnp.dtype("float16")
+        if dtype is not None:
+            _warn_of_global_precision()
+        fitted = Fitted(self.plan, traced)
+        caster = Caster(dtype, fitted.treatments)
+        results = evaluate(traced, caster, keeps_width=self.is_repair)
+        fitted.check(caster.names_met)
+        return traced.finish([jnp.asarray(result) for result in results])
 
-        return mixed
+    def _with_float32_weights(self, traced: Traced, args: PyTree, kwargs: PyTree) -> Traced | None:
+        """The call on float32 weights, if it is in float16 only because its weights are.
+
+        A plan that was found under autocast counts on float32 between the products, and weights
+        that were cast for serving would make float16 of all that.
+        """
+        if not self.is_repair or is_full_range(self.plan.treatments):
+            return None
+        weights = _float16_weights(traced, self.plan)
+        if not weights:
+            return None
+        widened = _shown_dtypes.with_float32_weights(traced, weights, args, kwargs)
+        if widened is None:
+            return None
+        for eqn in _operations.everywhere_in(widened.closed.jaxpr):
+            if _is_plain_product(eqn) and written_dtype(eqn) == jnp.float16:
+                return None  # It casts by hand.
+        return widened
+
+
+def _float16_weights(traced: Traced, plan: Plan) -> set[Path]:
+    """The paths of the weights that are given in float16."""
+    if not any(array.dtype == jnp.float16 for array in traced.arrays):
+        return set()
+    names = _weight_names.find(traced, plan.layers).of_inputs
+    inputs = zip(traced.paths, traced.arrays, names, strict=True)
+    return {path for path, array, name in inputs if name and array.dtype == jnp.float16}
 
 
 TO_TRY = Mixing(_dtype_to_try)
@@ -100,54 +149,46 @@ TO_TRY = Mixing(_dtype_to_try)
 
 def apply(fun: Function, plan: Plan) -> Function:
     """The function in mixed precision, with the plan's layers rescaled or in float32."""
-    if not callable(fun):
+    if not callable(fun) and not _is_trainer(fun):
         raise TypeError(
             "In JAX, `repair` takes the loss function, and not its parameters: "
             f"loss_fn = halfstep.repair(loss_fn, report). Received: a {type(fun).__name__}"
         )
-    return TO_TRY.keeping(plan).of(fun)
+    return _repaired(fun, plan, "halfstep.repair(model.apply, plan)")
 
 
 def full_range(fun: Function) -> Function:
     """The function with every product rescaled, and all other values and its results in float32."""
-    if not callable(fun):
+    if not callable(fun) and not _is_trainer(fun):
         raise TypeError(
             "`full_range` takes a PyTorch module, a diffusers pipeline, a Keras model or a JAX "
             "function. In JAX, pass the function and not its parameters: "
             f"loss_fn = halfstep.full_range(loss_fn). Received: a {type(fun).__name__}"
         )
+    return _repaired(fun, ALL_RESCALED, "halfstep.full_range(model.apply)")
+
+
+def _repaired(fun: Function, plan: Plan, call_for_linen: str) -> Function:
+    """A trainer is changed in place. For a function or a module, a new one is returned."""
+    if _is_trainer(fun):
+        fun._halfstep_repair(plan)  # type: ignore[attr-defined]
+        return fun
     if _is_unbound_linen_module(fun):
         raise TypeError(
             "A Flax Linen module is not a function of its weights. Pass its `apply`, or the loss "
-            f"function: apply = halfstep.full_range(model.apply). Received: a {type(fun).__name__}"
+            f"function: apply = {call_for_linen}. Received: a {type(fun).__name__}"
         )
+    mixing = TO_TRY.keeping(plan)._replace(is_repair=True)
+    # A closure would hide a module's weights from `grad`, and make them constants of `jit`.
     if inspect.ismethod(fun) and Split(fun.__self__).arrays:
-        return jax.tree_util.Partial(_rescaled_method(fun.__func__), fun.__self__)
+        return jax.tree_util.Partial(RewrittenCall(mixing, fun.__func__), fun.__self__)
     if Split(fun).arrays:
-        # A closure would hide the module's weights from `grad`, and make them constants of `jit`.
-        return jax.tree_util.Partial(_call_with_full_range, fun)
-    return _with_full_range(fun)
+        return jax.tree_util.Partial(RewrittenCall(mixing), fun)
+    return mixing.of(fun)
 
 
-def _with_full_range(fun: Function) -> Function:
-    rescaled = apply(fun, ALL_RESCALED)
-
-    @functools.wraps(fun, updated=())
-    def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        _warn_of_float16_gradient((fun, args, kwargs))
-        return rescaled(*args, **kwargs)
-
-    return checked
-
-
-def _call_with_full_range(module: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    return _with_full_range(module)(*args, **kwargs)
-
-
-@functools.lru_cache
-def _rescaled_method(method: Function) -> Function:
-    """Made once, since `jit` compiles anew for a `Partial` of another function."""
-    return _with_full_range(method)
+def _is_trainer(subject: object) -> bool:
+    return hasattr(type(subject), "_halfstep_repair")
 
 
 def _warn_of_float16_gradient(arguments: PyTree) -> None:
@@ -158,7 +199,7 @@ def _warn_of_float16_gradient(arguments: PyTree) -> None:
                 "float16 too, so it can vanish or overflow even with full_range. Keep the weights "
                 "that you train in float32.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
             return
 
@@ -168,13 +209,26 @@ def _is_unbound_linen_module(fun: Function) -> bool:
     return is_linen and getattr(fun, "scope", None) is None
 
 
+def current_plan(fun: Function) -> Plan:
+    """The plan of a function, with those of the functions that it wraps."""
+    if not callable(fun):
+        raise TypeError(
+            "`plan_of` takes a model, a trainer or a JAX function. Parameters hold no plan. "
+            f"Received: a {type(fun).__name__}"
+        )
+    return plan_in(fun)
+
+
 def carried_plan(fun: Function) -> None:
     """A function has no file or config to carry a plan in."""
     return None
 
 
-def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
-    """Run a traced function under `caster`, and cast its results to the dtypes that they need."""
+def evaluate(traced: Traced, caster: Caster, keeps_width: bool = False) -> list[jax.Array]:
+    """Run a traced function under `caster`, and cast its results to the dtypes that they need.
+
+    With `keeps_width`, a result that arrives in float32 is not narrowed.
+    """
     names = _weight_names.find(traced, caster.treatments)
     args = [
         Value(jnp.asarray(array), weight=path)
@@ -186,6 +240,8 @@ def evaluate(traced: Traced, caster: Caster) -> list[jax.Array]:
     for value, variable in zip(values, traced.closed.jaxpr.outvars, strict=True):
         if id(variable) in inputs or not _operations.is_float(variable):
             results.append(value.array)
+        elif keeps_width and jnp.result_type(value.array) == jnp.float32:
+            results.append(value.cast(jnp.float32))
         elif variable.aval.shape and not caster.is_full_range:
             results.append(value.cast(variable.aval.dtype))
         else:  # It may not fit the half precision that it was written in, as a repaired loss.
@@ -201,19 +257,5 @@ def _warn_of_global_precision() -> None:
             "and halfstep leaves it there. To compute in half precision, remove that setting, and "
             'give `precision="highest"` to only the products that need it.',
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-
-
-def _check_names(layers: tuple[str, ...], names_met: set[str]) -> None:
-    """Raise if none of the names in `layers` was met, and warn if only some were."""
-    missing = [name for name in layers if name not in names_met]
-    if not missing:
-        return
-    message = f"This function has no layer {missing[0]!r} to keep in float32."
-    similar = difflib.get_close_matches(missing[0], names_met)
-    if similar:
-        message += f" Did you mean {' or '.join(map(repr, similar))}?"
-    if len(missing) == len(layers):
-        raise ValueError(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=3)  # The layer may run only in training.

@@ -26,6 +26,7 @@ class JaxStep(RepeatableStep):
         probe: Callable[[], Probe],
         plan: Callable[[], Plan],
         apply: Callable[[Plan], Undo],
+        advice: Callable[[], str],
     ) -> None:
         """The functions are the trainer's, since only it knows what kind of model it has."""
         self.rule = run.rule
@@ -35,6 +36,7 @@ class JaxStep(RepeatableStep):
         self._probe = probe
         self._plan = plan
         self._apply = apply
+        self._advice = advice
         self._rewind = run.bookmark_randomness() if self.options.heal else None
 
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
@@ -79,6 +81,9 @@ class JaxStep(RepeatableStep):
 
     def plan(self) -> Plan:
         return self._plan()
+
+    def advice_on_repair(self) -> str:
+        return self._advice()
 
     def repair(self, plan: Plan) -> Undo:
         compiled = self._run.steps

@@ -15,6 +15,7 @@ from halfstep.core.settings import StepOptions
 from halfstep.core.status import StallMonitor, Status
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
+from halfstep.jax import _stored
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
 from halfstep.jax._model import Carry, Model
 from halfstep.jax._opt_state import LossScaledState
@@ -39,7 +40,7 @@ class Runner(abc.ABC):
         self._options = options
         self._shard_slots = shard_slots
         self._supervisor = Supervisor(StallMonitor(alarms.JAX))
-        self._has_loaded_repairs = False
+        self._was_given_a_plan = False  # By `repair`, or by a checkpoint.
         self._earlier_compilations = 0  # Before the state last moved to another layout.
         self._placed: Run | None = None  # `None` while a Keras model is not built.
 
@@ -59,6 +60,18 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def _apply(self, plan: Plan) -> Undo:
         """Keep the plan's layers in float32, and return a function that takes that back."""
+
+    def _advise_on_serving(self) -> str:
+        """What a healing warning says of the use of the weights outside the trainer."""
+        return ""
+
+    def _halfstep_repair(self, plan: Plan) -> None:
+        """Add to the plan, as `repair` and `full_range` do. The step is compiled again."""
+        if plan.layers:
+            self._apply(plan)
+            self._was_given_a_plan = True
+            if self._placed is not None:
+                self._placed.steps = {}
 
     # Placing the state
 
@@ -105,7 +118,12 @@ class Runner(abc.ABC):
         self._follow_mesh_of(batch)
         batch = self._run.layout.put_batch(batch)
         step = JaxStep(
-            self._run, batch, probe=self._probe, plan=self._halfstep_plan, apply=self._apply
+            self._run,
+            batch,
+            probe=self._probe,
+            plan=self._halfstep_plan,
+            apply=self._apply,
+            advice=self._advise_on_serving,
         )
         with self._supervisor.running(step) as result:
             return {name: _as_array(value) for name, value in result.logs.items()}
@@ -149,26 +167,27 @@ class Runner(abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, as a pytree of sharded arrays that Orbax can save."""
         parts = {name: part for name, part in self._run.carry._asdict().items() if part is not None}
-        if self._options.heal or self._has_loaded_repairs:
+        has_plan = False
+        if self._options.heal or self._was_given_a_plan:
+            has_plan = bool(self._halfstep_plan().layers)
             stored = self._supervisor.healer.state_dict(self._halfstep_plan())
             record = records.to_bytes(stored, _ROOM_FOR_PLANS)
             parts["healing"] = jax.device_put(record, self._run.layout.replicated)
-        return formats.JAX_TRAINER.write(parts)
+        return _stored.written(parts, has_plan)
 
     def load_state_dict(self, state_dict: formats.Stored) -> None:
         """Resume from `state_dict`, which may come from another mesh. Only a plan compiles anew."""
         content = formats.JAX_TRAINER.read(state_dict)
-        self._replace(**{name: content.get(name) for name in Carry._fields})
-        self._load_healing(content)
+        record = _stored.record_in(state_dict)
+        parts = {}
+        for name, like in self._run.carry._asdict().items():
+            parts[name] = _stored.in_containers_of(like, content.get(name))
+        self._replace(**parts)
+        self._load_healing(record)
 
-    def _load_healing(self, content: formats.Stored) -> None:
-        record = records.from_bytes(content["healing"]) if "healing" in content else None
-        self._supervisor.healer.load_state_dict(record, self._halfstep_plan(), self._repair)
-
-    def _repair(self, plan: Plan) -> None:
-        self._apply(plan)
-        self._has_loaded_repairs = True
-        self._run.steps = {}
+    def _load_healing(self, record: formats.Stored | None) -> None:
+        healer = self._supervisor.healer
+        healer.load_state_dict(record, self._halfstep_plan(), self._halfstep_repair)
 
     def _replace(self, **parts: PyTree) -> None:
         """Put copies of these in place of the carry's parts, in the same dtypes and shardings."""

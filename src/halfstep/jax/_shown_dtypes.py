@@ -1,11 +1,10 @@
-"""Chooses the dtypes on which `full_range` traces a function. Its values are float32 in any case.
+"""Chooses the dtypes on which `full_range` and `repair` trace a function.
 
 Only types are exchanged here, and no array is copied.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +30,25 @@ def trace(fun: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> Traced:
     return Traced(fun, args, kwargs)
 
 
-def _widened(path: Path, array: Any) -> Any:
+def with_float32_weights(
+    traced: Traced, weights: set[Path], args: PyTree, kwargs: PyTree
+) -> Traced | None:
+    """Trace the call again as if the arrays with those paths were float32, if it allows."""
+
+    def shown(path: Path, array: jax.Array) -> object:
+        return _widened(path, array) if path in weights else array
+
+    try:
+        return Traced(traced.function, args, kwargs, shown)
+    except _REFUSALS:
+        return None
+
+
+def _widened(path: Path, array: jax.Array) -> object:
     return jax.typeof(array).update(dtype=_FLOAT32) if array.dtype in HALVES else array
 
 
-def _with_cache_in(half: Any, path: Path, array: Any) -> Any:
+def _with_cache_in(half: jax.typing.DTypeLike, path: Path, array: jax.Array) -> object:
     """Flax writes keys and values only to a cache of the dtype that its layer was given.
 
     That cache has to be float32 to hold them, and `full_range` returns it so.

@@ -12,7 +12,8 @@ from halfstep._arrays.jax import PyTree
 from halfstep.core import checks, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis import carrying
+from halfstep.diagnosis.plan import Plan, Treatment
 from halfstep.jax import _transform
 from halfstep.jax._function_model import FunctionModel
 from halfstep.jax._layout import Layout
@@ -20,6 +21,7 @@ from halfstep.jax._model import Carry, split_key
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._precision import Mixing
 from halfstep.jax._probe import ModelProbe
+from halfstep.jax._repaired import plan_in
 from halfstep.jax._runner import Runner
 from halfstep.jax._weights import check_weights
 from halfstep.step.engine import Batch
@@ -85,6 +87,10 @@ class Trainer(Runner):
         model.weight_fn = checks.function("weight_fn", weight_fn)
         super().__init__(settings.choose_rule(rule), options, shard_optimizer_state)
         self._function = model
+        self._inner_plan = plan_in(loss_fn) | plan_in(params)  # These apply it themselves.
+        self._plan = self._inner_plan
+        self._plan_told_of = plan_in(params)  # The last that the user knows how to serve with.
+        self._has_told_of_checkpoints = False
         self._compiled_probes: dict[object, Callable[..., PyTree]] = {}
         if state is not None:
             monitor = self._supervisor.monitor
@@ -131,32 +137,68 @@ class Trainer(Runner):
         if key is not None:
             key = split_key(key).for_this_step  # The step that failed has been rewound.
         probe = ModelProbe(
-            self.params, function.loss_fn, function.mixing, state=self.state, key=key
+            self._whole_params(), function.loss_fn, function.mixing, state=self.state, key=key
         )
         probe.jitted = self._compiled_probes
         probe.mesh = self._run.layout.mesh
         return probe
 
     def _halfstep_plan(self) -> Plan:
-        return self._function.mixing.plan
+        return self._plan
 
     def _apply(self, plan: Plan) -> Undo:
         before = self._function.mixing
-        self._mix(before.keeping(plan))
+        inner = self._inner_plan.treatments
+        added = {}
+        for layer, treatment in plan.treatments.items():
+            if treatment > inner.get(layer, Treatment.AS_IT_IS):
+                added[layer] = treatment
+        self._mix(before.keeping(Plan.of(added)))
         return lambda: self._mix(before)
+
+    def _advise_on_serving(self) -> str:
+        plan = self._halfstep_plan()
+        self._plan_told_of = plan
+        return (
+            "To evaluate your own function on the trainer's params, call "
+            "`predict = halfstep.repair(predict, halfstep.plan_of(trainer))`. A file of them does "
+            "not hold the repair, so to serve from one, "
+            f"{carrying.how_to_apply_again(plan, 'predict', owner='trainer')}."
+        )
 
     def _mix(self, mixing: Mixing) -> None:
         self._function.mixing = mixing
+        self._plan = self._inner_plan | mixing.plan
         self._compiled_probes.clear()
 
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""
-        return self.params, self._function.mixed_loss_fn, self.state, self._run.carry.key
+        return self._whole_params(), self._function.mixed_loss_fn, self.state, self._run.carry.key
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs, as a pytree of sharded arrays that Orbax can save."""
+        stored = super().state_dict()
+        # One more entry would keep Orbax from restoring such a trainer's earlier checkpoints.
+        is_plan_left_out = bool(self._inner_plan.layers) and "healing" not in stored
+        if is_plan_left_out and not self._has_told_of_checkpoints:
+            self._has_told_of_checkpoints = True
+            carrying.tell_of_saving(
+                "trainer's loss function",
+                "A trainer without heal=True leaves it out of its checkpoints. Resume with the "
+                "same repaired function, or else "
+                f"{carrying.how_to_apply_again(self._inner_plan, 'trainer')}.",
+            )
+        return stored
+
+    def _whole_params(self) -> PyTree:
+        return self._function.weights.whole(self._run.carry.params)
 
     @property
     def params(self) -> PyTree:
-        """The current parameters."""
-        return self._function.weights.whole(self._run.carry.params)
+        """The current parameters. They hold no repair, and a warning says so once for each plan."""
+        if self._halfstep_plan() != self._plan_told_of:
+            carrying.tell_of_saving("trainer", self._advise_on_serving())
+        return self._whole_params()
 
     @params.setter
     def params(self, params: PyTree) -> None:

@@ -27,7 +27,7 @@ _NAMES_WITHIN_A_LAYER = ("kernel", "bias", "weight", "w", "b", "scale", "embeddi
 _EQUINOX_SCOPE_PREFIX = "eqx."  # Equinox names its scopes for classes, and not for layers.
 
 # `jnp.einsum` opens a scope that is named for its subscripts, which many layers share.
-_SUBSCRIPTS = re.compile(r"[A-Za-z. ]*,[A-Za-z., ]*(->[A-Za-z. ]*)?")
+SUBSCRIPTS = re.compile(r"[A-Za-z. ]*,[A-Za-z., ]*(->[A-Za-z. ]*)?")
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,7 +101,7 @@ class Place(NamedTuple):
 
     def name(self, eqn: Equation, args: Sequence[Value]) -> str:
         """The operation's name scope or else the path of its parameters, and then its own name."""
-        has_own_scope = not all(map(_SUBSCRIPTS.fullmatch, self.scopes))
+        has_own_scope = not all(map(SUBSCRIPTS.fullmatch, self.scopes))
         layer = "" if has_own_scope else _layer_of_weights(args)
         return f"{layer}/{_operations.name_of(eqn)}" if layer else self.scoped_name(eqn)
 
@@ -181,7 +181,7 @@ class Walker:
 
     def _evaluate(self, eqn: Equation, values: dict[Atom, Value], place: Place) -> None:
         """Add the equation's results to `values`."""
-        here = place._replace(scopes=(*place.scopes, *_layer_scopes(eqn)))
+        here = place._replace(scopes=(*place.scopes, *layer_scopes(eqn)))
         name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
         traceback = (place.caller or eqn).source_info.traceback
         with source_info_util.user_context(traceback, name_stack=name_stack):
@@ -368,5 +368,6 @@ def _last_uses(jaxpr: core.Jaxpr) -> dict[Atom, Equation]:
     return last_use
 
 
-def _layer_scopes(eqn: Equation) -> list[str]:
+def layer_scopes(eqn: Equation) -> list[str]:
+    """The scopes around the equation that name layers."""
     return [name for name in _compat.scopes(eqn) if not name.startswith(_EQUINOX_SCOPE_PREFIX)]

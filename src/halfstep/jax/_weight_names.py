@@ -69,6 +69,18 @@ def find(traced: Traced, layers: Collection[str]) -> WeightNames:
     return WeightNames([names.get(index) for index in range(inputs)], of_constants)
 
 
+def whether_each_is_read(traced: Traced) -> list[tuple[str, bool]]:
+    """The whole path of each array that the call is given or holds, and whether it reads it."""
+    are_read = _compat.inputs_read(traced.closed.jaxpr)
+    found = list(zip(map(path_name, traced.paths), are_read, strict=True))
+    constants = set(map(id, _compat.constants_in(traced.closed)))
+    for path, array in _held_arrays(traced.function):
+        # A NumPy array may have become a constant as a copy, so it counts as read.
+        is_read = id(array) in constants or not isinstance(array, jax.Array)
+        found.append((path_name(path), is_read))
+    return found
+
+
 def _usual_root(traced: Traced) -> Path:
     """The function if it holds arrays, or an argument that is called so, or else the first."""
     if _names_below(_FUNCTION, traced.paths):
@@ -150,7 +162,7 @@ def _held_trees(function: Callable[..., PyTree]) -> list[PyTree]:
     if inspect.ismethod(function):
         return [function.__self__, *getattr(function.__self__, "__dict__", {}).values()]
     if not inspect.isfunction(function):
-        return list(getattr(function, "__dict__", {}).values())
+        return [function, *getattr(function, "__dict__", {}).values()]
     try:
         variables = inspect.getclosurevars(function)
     except ValueError:  # It refers to a variable that has no value yet.

@@ -138,7 +138,7 @@ class Healer:
         step.write_state(machine.after_retries(HOST, step.rule, before, last, start.scale))
         self._pieces = pieces
         self._unplanned = 0
-        self._messages.append(proposal.describe())
+        self._messages.append(f"{proposal.describe()} {step.advice_on_repair()}".rstrip())
         return result
 
     def _attempt_in_float32(

@@ -52,6 +52,10 @@ class RepeatableCall(abc.ABC):
         The plan holds the layers of all earlier repairs too.
         """
 
+    def advice_on_repair(self) -> str:
+        """What the user has to do for the present plan to reach evaluation, if anything."""
+        return ""
+
     def restore_batch(self) -> None:  # noqa: B027
         """Give the batch back any keys that a pass has popped or assigned."""
 
