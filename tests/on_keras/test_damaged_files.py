@@ -146,6 +146,16 @@ def test_a_malformed_scaler(name, value, tmp_path):
     assert_refused(lambda: model.load_weights(path), f"loss scaler is malformed: `{name}`")
 
 
+@pytest.mark.parametrize(
+    "entries", [{"rule": {"name": ESCAPE}}, {"rule": [1]}, {"prepared": {"sam": {ESCAPE: 1}}}]
+)
+def test_malformed_settings_of_the_optimizer(entries):
+    config = halfstep.keras.LossScaleOptimizer("sgd").get_config() | entries
+    assert_refused(
+        lambda: halfstep.keras.LossScaleOptimizer.from_config(config), "config is malformed"
+    )
+
+
 def test_a_file_whose_directory_is_damaged(tmp_path, capsys):
     path = tmp_path / "model.keras"
     FUNCTIONAL.build().save(path)

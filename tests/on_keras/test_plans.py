@@ -276,7 +276,9 @@ def test_a_plan_in_a_stored_weights_file():
     model = FUNCTIONAL.build()
     model.load_weights(FIXTURES / "with_plan_v2.weights.h5")
     assert plan_of(model) == plan_of(MENDS["rescaled"](FUNCTIONAL.build()))
-    assert is_right(model(X))
+    reference = FUNCTIONAL.build("float32")  # Each backend draws other weights from a seed.
+    reference.load_weights(FIXTURES / "with_plan_v2.weights.h5")
+    assert error(FUNCTIONAL.output(model), FUNCTIONAL.output(reference)) < 0.01
 
 
 @needs("keras", "3.16", "Keras cannot load a model from an Orbax checkpoint")

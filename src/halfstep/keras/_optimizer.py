@@ -13,7 +13,7 @@ from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Backoff, Fixed, Rule
 from halfstep.core.state import Tensor
 from halfstep.core.status import StallError, Status
-from halfstep.keras import _compat, _hooks, _state, _stock_layout
+from halfstep.keras import _compat, _hooks, _state, _stock_layout, _stored
 from halfstep.keras._backends import control, gradients
 from halfstep.keras._saving import SavedState, Store
 from halfstep.keras._scaler import KerasScaler, is_overwritten
@@ -437,18 +437,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """Make a wrapper from its own config, or from the stock wrapper's."""
         config = formats.KERAS_OPTIMIZER.read({"version": 1, **config})  # The stock one has none.
         inner = keras.saving.deserialize_keras_object(config.pop("inner_optimizer"), custom_objects)
-        stored_rule = config.pop("rule", None)
-        stored_options = config.pop("prepared", None)
-        rule = None
-        if stored_rule:
-            growth_steps = config.pop("dynamic_growth_steps")
-            if growth_steps:  # Someone may have edited it, and it then overrides the rule.
-                backoff = {"name": Backoff.__name__, "growth_interval": growth_steps}
-                stored_rule = {**stored_rule, **backoff}
-            rule = settings.rule_from_dict(stored_rule)
+        rule, options = _stored.take_settings(config)
         optimizer = cls(inner, rule=rule, **config)
-        if stored_options:
-            optimizer.scaler.options = settings.StepOptions.from_dict(stored_options)
+        optimizer.scaler.options = options
         return optimizer
 
 

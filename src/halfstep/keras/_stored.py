@@ -7,7 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from halfstep.core import formats
+from halfstep._text import printable
+from halfstep.core import formats, settings
+from halfstep.core.rules import Backoff, Rule
+from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
 from halfstep.diagnosis import plan_checks
 from halfstep.diagnosis.plan import Treatment
@@ -80,6 +83,28 @@ def check_layer_count(precision: list[Any], count: int) -> None:
             f"The repaired layer was saved with {len(precision):,} layers, and now has {count:,}. "
             "Its class has changed since, or the file is damaged."
         )
+
+
+def take_settings(config: dict[str, Any]) -> tuple[Rule | None, StepOptions | None]:
+    """Take the rule and the settings of `prepare` out of an optimizer's config, if it has them."""
+    stored_rule = config.pop("rule", None)
+    stored_options = config.pop("prepared", None)
+    rule = None
+    try:
+        if stored_rule:
+            growth_steps = config.pop("dynamic_growth_steps", None)
+            if growth_steps:  # Someone may have edited it, and it then overrides the rule.
+                backoff = {"name": Backoff.__name__, "growth_interval": growth_steps}
+                stored_rule = {**stored_rule, **backoff}
+            rule = settings.rule_from_dict(stored_rule)
+        options = StepOptions.from_dict(stored_options) if stored_options else None
+    except (KeyError, TypeError, ValueError) as error:
+        reason = printable(f"{type(error).__name__}: {error}"[: plan_checks.LONGEST_NAME])
+        raise ValueError(  # A traceback would print the cause as it is.
+            f"{formats.KERAS_OPTIMIZER.title} is malformed, in `rule` or in `prepared` ({reason}). "
+            "To load the model without its optimizer, pass compile=False."
+        ) from None
+    return rule, options
 
 
 def scaler(stored: Mapping[str, np.ndarray]) -> dict[str, Any]:
