@@ -111,7 +111,10 @@ class Precision(plugins.Precision):
                 automatic.abandon_step()
 
     def _override(self, owner: object, name: str, hook: _Method) -> None:
+        method = getattr(owner, name)
         self._undo.enter_context(_patching.method_hooked(owner, name, hook))
+        # Lightning looks through one wrapper for the signature, and compiling has added one.
+        getattr(owner, name).__wrapped__ = getattr(method, "__wrapped__", method)
 
     def _refuse_what_cannot_be_guarded(
         self, module: LightningModule, optimizers: list[Optimizer]

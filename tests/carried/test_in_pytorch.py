@@ -85,6 +85,75 @@ def test_a_trainer_applies_the_plan_that_the_model_carries(start, loaded, tmp_pa
     assert_close(language.hidden_states(loaded), language.ADAPTED.expected())
 
 
+def test_another_repair_does_not_erase_a_plan_that_is_not_applied_yet(loaded):
+    repair(repair(loaded, ["lm_head"]))
+    assert [path.rpartition(".")[2] for path in plan_of(loaded).layers] == ["down_proj", "lm_head"]
+
+
+def test_a_model_that_shares_a_config_gets_no_plan_and_spoils_none(tmp_path):
+    first = repair(language.base().float(), DOWN)
+    second = type(first)(first.config)
+    assert plan_of(trainer_of(second)).layers == ()
+    repair(second, ["lm_head"])
+    first.save_pretrained(tmp_path)
+    assert plan_of(repair(language.load(tmp_path))).layers == DOWN
+
+
+@pytest.mark.parametrize("kind", ["LoraConfig", "PromptTuningConfig"])
+def test_an_adapters_config_is_saved_with_the_plan_of_its_own_model(kind, tmp_path):
+    import peft
+
+    settings = {"num_virtual_tokens": 2} if kind == "PromptTuningConfig" else {}
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", **settings)
+    has_plan = []
+    for base in (repair(language.base(), DOWN), language.base()):
+        peft.get_peft_model(base, config).save_pretrained(tmp_path)
+        has_plan.append("halfstep_plan" in (tmp_path / "adapter_config.json").read_text())
+    assert has_plan == [True, False]
+
+
+def test_merging_keeps_the_plans_of_both_the_base_and_the_adapter(tmp_path):
+    import peft
+
+    repair(language.base(), ["lm_head"]).save_pretrained(tmp_path / "base")
+    language.ADAPTED.repaired("rescaled").save_pretrained(tmp_path / "adapter")
+    model = peft.PeftModel.from_pretrained(language.load(tmp_path / "base"), tmp_path / "adapter")
+    assert plan_of(repair(model.merge_and_unload())).layers == (*DOWN, "lm_head")
+
+
+def test_the_line_for_a_repaired_part_names_its_layers_in_the_whole():
+    model = Net()
+    repair(model.net, ["1"])
+    with pytest.warns(RuntimeWarning, match=r"halfstep\.repair\(model, \['net\.1'\]\)"):
+        model.state_dict()
+
+
+def test_a_plan_from_qlora_with_float32_activations_serves_in_float16():
+    import peft
+    from support.zoo.on_torch import quantized
+
+    def build():
+        model = language.base()
+        mlp = model.model.layers[0].mlp
+        mlp.gate_proj.weight.data *= 3e3
+        mlp.down_proj.weight.data /= 2e4
+        return model
+
+    trained = language.with_lora(peft.prepare_model_for_kbit_training(quantized(build(), 4)))
+    report = halfstep.diagnose(trained, language.IDS, lambda m, ids: m(ids, labels=ids).loss)
+    expected = language.hidden_states(build().float())
+    assert_close(language.hidden_states(repair(build(), report)), expected)
+
+
+@pytest.mark.costly
+def test_a_compiled_lightning_module_whose_step_takes_no_index():
+    module = torch.compile(stored.lightning_class()(), backend="eager")
+    plugin = halfstep.lightning.Precision(heal=True)
+    with messages.recorded():
+        lightning.Trainer(plugins=[plugin], max_steps=1, **QUIET).fit(module, DataLoader(stored.X))
+    assert plugin.status().applied_steps == 1
+
+
 def test_a_trainer_in_float32_leaves_a_carried_plan_alone(loaded):
     assert plan_of(trainer_of(loaded, dtype=torch.float32)).layers == ()
 
@@ -110,6 +179,14 @@ def test_layers_that_a_loaded_model_lacks_are_named_and_the_others_are_repaired(
     with pytest.warns(RuntimeWarning, match="names lm_head, which this model lacks"):
         repair(model)
     assert_close(language.hidden_states(model), language.BASE.expected())
+
+
+def test_a_backbone_that_another_head_keeps_under_a_name_of_its_own(tmp_path):
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, d_kv=4)
+    layer = "encoder.block.0.layer.1"
+    repair(transformers.T5ForConditionalGeneration(config), [layer]).save_pretrained(tmp_path)
+    model = transformers.T5ForSequenceClassification.from_pretrained(tmp_path)
+    assert plan_of(repair(model)).layers == (f"transformer.{layer}",)
 
 
 @pytest.mark.parametrize("apply", [repair, trainer_of, lambda m: repair(m, missing_ok=True)])

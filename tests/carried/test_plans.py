@@ -81,6 +81,13 @@ def test_the_names_in_a_plan_for_another_model_stay_text(plan):
     assert str(caught.value).isprintable()
 
 
+def test_a_plan_with_a_great_many_possible_places_is_refused_at_once():
+    names = [f"part{index}" for index in range(50_000)]
+    plan = Plan(["<model>", *names], [("<model>", "Other"), *[(name, "Net") for name in names]])
+    with pytest.raises(ValueError, match="for another model"):
+        repair(Net(), plan)
+
+
 def test_a_plans_text_is_not_taken_for_a_path():
     with pytest.raises(FileNotFoundError, match=r"Plan\.from_json"):
         repair(Net(), Plan(["layer"] + [f"other{index}" for index in range(99)]).to_json())

@@ -51,16 +51,9 @@ def where_it_fits(plan: Plan, structure: Structure, must_fit: bool = False) -> P
     Raises:
         ValueError: If it `must_fit`, and none has a place.
     """
-    places = placing.places(plan.layers, plan.structure, structure)
-    if must_fit and not any(places) and ROOT not in plan.layers:
+    located, missing = placed(plan, structure)
+    if must_fit and missing and not located.layers:
         return plan.located_in(structure)
-    found = {}
-    missing = []
-    for path, place in zip(plan.layers, places, strict=True):
-        if place is None and path != ROOT:
-            missing.append(path)
-        else:
-            found[path] = place or ROOT
     if missing:
         warnings.warn(
             f"The plan that came with these weights names {listed(missing)}, which this model "
@@ -68,6 +61,18 @@ def where_it_fits(plan: Plan, structure: Structure, must_fit: bool = False) -> P
             RuntimeWarning,
             stacklevel=1,
         )
+    return located
+
+
+def placed(plan: Plan, structure: Structure) -> tuple[Plan, list[str]]:
+    """The part of the plan that has a place in that structure, and the layers that have none."""
+    places = dict(
+        zip(plan.layers, placing.places(plan.layers, plan.structure, structure), strict=True)
+    )
+    if plan.treatments == {ROOT: Treatment.RESCALED} or places.get(ROOT, ROOT) is None:
+        places[ROOT] = ROOT  # All of a model means all of it, whatever head it now has.
+    found = {path: place for path, place in places.items() if place is not None}
     treatments = plan.treatments
     kept = Plan.of({path: treatments[path] for path in found})
-    return kept.renamed(tuple(found.values()), structure)
+    missing = [path for path in plan.layers if path not in found]
+    return kept.renamed(tuple(found.values()), structure), missing

@@ -64,6 +64,12 @@ class TraceComparison:
                 origins.append(self._origin("near_limit", event))
         return origins
 
+    def spared(self) -> list[Origin]:
+        """Where a layer makes values too large for float16, which happen to be float32 here."""
+        events = _first_affected(self.half, lambda event: self._float32_peak(event) > FLOAT16_MAX)
+        made_in_a_layer = [event for event in events if event.scope is not None]
+        return [self._origin("overflow", event) for event in made_in_a_layer if not event.half]
+
     def suspects(self) -> Iterator[Origin]:
         """Where precision is lost fastest, forward and backward, although nothing fails."""
         event = self.drift.steepest_forward()

@@ -1,6 +1,7 @@
 """Finds a plan's layers in a model that has since been renamed, wrapped, unwrapped or quantized."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ _Move: TypeAlias = Callable[[str], str | None]
 
 _SEPARATORS = (".", "/")  # Between the parts of a path, in PyTorch and in Keras.
 _PEFT_BASE_MODEL = "base_model.model"
+_WRAPPED_MODELS = (_PEFT_BASE_MODEL, "module")  # The second is in an average, and in DDP.
+_MOST_MOVES = 32
 
 
 def places(paths: Sequence[str], ours: Structure, theirs: Structure) -> list[str | None]:
@@ -40,14 +43,18 @@ def places(paths: Sequence[str], ours: Structure, theirs: Structure) -> list[str
         return new if is_same_kind or held_the_other_model else None
 
     best = [place(_unmoved, path) for path in paths]
-    for move in (*_wrappings(our_kinds, their_kinds), *_unwrappings(our_kinds, their_kinds)):
-        if None not in best:
-            break
-        if place(move, paths[0]) is None and place(move, paths[-1]) is None:
-            continue  # So a long plan is not gone through for every layer of a large model.
+    if None not in best:
+        return best
+    # So a long plan is not gone through for every layer of a large model.
+    ends = (paths[0], paths[-1])
+    moves = _moves(our_kinds, their_kinds)
+    hopeful = (move for move in moves if any(place(move, path) for path in ends))
+    for move in itertools.islice(hopeful, _MOST_MOVES):
         found = [place(move, path) for path in paths]
         if found.count(None) < best.count(None):
             best = found
+        if None not in best:
+            break
     return best
 
 
@@ -66,12 +73,43 @@ def _unmoved(path: str) -> str:
     return path
 
 
+def _moves(ours: dict[str, str], theirs: dict[str, str]) -> Iterator[_Move]:
+    """What may have been done to our model, the likeliest first."""
+    yield from _wrappings(ours, theirs)
+    yield from _unwrappings(ours, theirs)
+    if ROOT in ours and ours[ROOT] != theirs.get(ROOT):
+        yield from _changes_of_head(ours, theirs)
+
+
+def _changes_of_head(ours: dict[str, str], theirs: dict[str, str]) -> Iterator[_Move]:
+    """A model with another head may keep the same backbone under another name, or under none."""
+    yield _without_first_part
+    backbones = {kind for path, kind in ours.items() if _is_at_top(path)}
+    for place in filter(_is_at_top, theirs):
+        yield functools.partial(_into_backbone, place, _unmoved)
+        if theirs[place] in backbones:
+            yield functools.partial(_into_backbone, place, _without_first_part)
+
+
+def _is_at_top(path: str) -> bool:
+    return path != ROOT and not any(separator in path for separator in _SEPARATORS)
+
+
+def _without_first_part(path: str) -> str | None:
+    return path.partition(".")[2] or None
+
+
+def _into_backbone(place: str, move: _Move, path: str) -> str | None:
+    inner = None if path == ROOT else move(path)
+    return None if inner is None else f"{place}.{inner}"
+
+
 def _wrappings(ours: dict[str, str], theirs: dict[str, str]) -> Iterator[_Move]:
     """Our model may have been put inside another, as by PEFT."""
     for place, kind in theirs.items():
         # A bare list of paths does not say what model it is for.
-        is_pefts_base = not ours and place == _PEFT_BASE_MODEL
-        if place != ROOT and (kind == ours.get(ROOT) or is_pefts_base):
+        is_wrapped_model = not ours and place in _WRAPPED_MODELS
+        if place != ROOT and (kind == ours.get(ROOT) or is_wrapped_model):
             for separator in _SEPARATORS:
                 yield functools.partial(_moved_into, place, separator)
 

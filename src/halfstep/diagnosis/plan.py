@@ -107,6 +107,8 @@ class Plan:
 
         They come in the model's order, so that ranks agree however they merge.
         """
+        if not isinstance(other, Plan):
+            return NotImplemented
         structure = self.structure or other.structure
         if self.structure and other.structure:
             other = other.located_in(structure)

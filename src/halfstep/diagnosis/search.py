@@ -151,6 +151,16 @@ class Search:
             if carriers and not self._findings and not comparison.failures:
                 detail = "Its input is over 25% of float16's limit."
                 self._findings.add("near_limit", carriers[0], detail)
+        if self._runs.probe.may_be_served_in_half and (plan or not self._unrepaired.works):
+            plan |= self._needed_when_served()
+        return plan
+
+    def _needed_when_served(self) -> set[str]:
+        """A plan is also for serving, where no float32 weight or input widens a layer's values."""
+        plan: set[str] = set()
+        for comparison in self._unrepaired.comparisons:
+            for origin in comparison.spared():
+                plan |= next(filter(None, self._cures.nearby(comparison, origin)), set())
         return plan
 
     def _windows_as_seen(self, result: PlanResult) -> dict[str, Window]:

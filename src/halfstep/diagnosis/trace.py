@@ -239,6 +239,9 @@ class Probe(abc.ABC):
     has_structure = True
     """Whether its layers are known whatever the batch, so that a plan can be placed by them."""
 
+    may_be_served_in_half = False
+    """Whether values that are float32 in these passes may be float16 when the model is served."""
+
     has_full_range = False
     """Whether all of it is rescaled already, so that only rounding can still do harm."""
 

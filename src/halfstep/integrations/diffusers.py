@@ -4,6 +4,18 @@ from typing import Any
 
 from torch import nn
 
+FUSED_FROM = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+}
+"""The layers that `fuse_qkv_projections` adds, and those whose work each takes over."""
+
+
+def left_out_of(pipeline: Any) -> list[str]:
+    """The names of the components that it was loaded without."""
+    return [name for name, part in pipeline.components.items() if part is None]
+
 
 def models_in(pipeline: Any) -> dict[str, nn.Module]:
     """By name, its components that are PyTorch modules, and not schedulers or tokenizers.

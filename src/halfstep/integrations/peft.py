@@ -3,11 +3,14 @@
 It goes by attributes, so it needs no import of PEFT.
 """
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+
+from halfstep import _patching
 
 _WRAPPED_LAYER = ("base_layer", "original_module")  # In a tuner's layer, and in `modules_to_save`.
 
@@ -23,25 +26,24 @@ def has_adapters(module: nn.Module) -> bool:
     return is_own and isinstance(module.peft_config, dict)
 
 
-def is_tuner(name: str, child: nn.Module) -> bool:
-    """Whether a child of that name is the one that holds the base, in PEFT's model."""
-    return name == "base_model" and has_adapters(child)
+def wraps_in_its_model(parent: nn.Module, name: str) -> bool:
+    """Whether a child of that name is the base, or holds it, and the parent is PEFT's model."""
+    classes = type(parent).__mro__
+    return name == "base_model" and any(cls.__module__ == "peft.peft_model" for cls in classes)
 
 
 def _configs(model: nn.Module) -> list[Any]:
     return list(getattr(model, "peft_config", {}).values())
 
 
-def keep_with_adapters(model: nn.Module, name: str, value: object) -> None:
+@contextlib.contextmanager
+def saved_with_adapters(model: nn.Module, name: str, value: object) -> Iterator[None]:
     """PEFT drops unknown settings, but keeps `auto_mapping`, which it fills as it saves."""
-    for config in _configs(model):
-        vars(config)["save_pretrained"] = functools.partial(save_config, config, {name: value})
-
-
-def keep_nothing_with_adapters(model: nn.Module) -> None:
-    """Undo `keep_with_adapters`."""
-    for config in _configs(model):
-        vars(config).pop("save_pretrained", None)
+    with contextlib.ExitStack() as undo:
+        for config in _configs(model):
+            save = functools.partial(save_config, config, {name: value})
+            undo.enter_context(_patching.method_replaced(config, "save_pretrained", save))
+        yield
 
 
 def save_config(config: Any, entries: dict[str, object], folder: str, **options: Any) -> None:
@@ -51,6 +53,6 @@ def save_config(config: Any, entries: dict[str, object], folder: str, **options:
 
 
 def kept_with_adapters(model: nn.Module, name: str) -> list[Any]:
-    """What `keep_with_adapters` stored in the files that the model's adapters were loaded from."""
+    """What `saved_with_adapters` stored in the files that the model's adapters were loaded from."""
     mappings = [config.auto_mapping for config in _configs(model)]
     return [mapping.get(name) for mapping in mappings if isinstance(mapping, dict)]

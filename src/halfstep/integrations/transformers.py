@@ -3,12 +3,32 @@
 It goes by attributes, so a plain PyTorch model is repaired without an import of Transformers.
 """
 
+import json
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 PREPARE_INPUTS = "_prepare_inputs"
 """The trainer's method that moves a batch to its device. GRPO generates its text in an override."""
+
+LOAD_FROM_CHECKPOINT = "_load_from_checkpoint"
+"""The trainer's method that loads a checkpoint's weights. It reads none of its configs."""
+
+
+def kept_in_checkpoint(folder: str, name: str) -> list[object]:
+    """That entry in each config of a checkpoint that has it: the model's, and its adapters'."""
+    entries = []
+    for path in (*Path(folder).glob("config.json"), *Path(folder).glob("**/adapter_config.json")):
+        config = json.loads(path.read_bytes())
+        entries += [config.get(name), (config.get("auto_mapping") or {}).get(name)]
+    return [entry for entry in entries if entry is not None]
+
+
+def is_part_of_a_model(module: nn.Module) -> bool:
+    """Whether it is one of the library's blocks, which only borrow their model's config."""
+    is_theirs = type(module).__module__.startswith("transformers.")
+    return is_theirs and not hasattr(type(module), "save_pretrained")
 
 
 def config_of(module: nn.Module) -> Any:

@@ -16,6 +16,7 @@ from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
+from halfstep.torch import _plans, _precision, _saving
 from halfstep.torch._guard import Guard
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler_view import ScalerView
@@ -58,6 +59,7 @@ class TrainerHooks(ScalerView):
         _patching.wrap_method(trainer, "prediction_step", self._call_in_float16)
         _patching.wrap_method(trainer, "compute_loss", self._compute_loss)
         _patching.wrap_method(trainer, "log", self._log)
+        _patching.wrap_method(trainer, internals.LOAD_FROM_CHECKPOINT, self._load_from_checkpoint)
         if internals.overrides_prepare_inputs(trainer, transformers.Trainer):
             _patching.wrap_method(trainer, internals.PREPARE_INPUTS, self._prepare_inputs)
 
@@ -77,6 +79,16 @@ class TrainerHooks(ScalerView):
             self.guard.abandon_step()
         loss = output.metrics.get("train_loss") if output else None
         return output if loss is None else output._replace(training_loss=loss)
+
+    def _load_from_checkpoint(
+        self, load: _Method, resume_from_checkpoint: str, *args: object, **kwargs: object
+    ) -> None:
+        """The scaler's state has the plan too, but not every checkpoint has that state."""
+        load(resume_from_checkpoint, *args, **kwargs)
+        model = self._trainer.model
+        for stored in internals.kept_in_checkpoint(resume_from_checkpoint, _plans.IN_CONFIG):
+            _precision.apply_where_it_fits(_plans.base_of(model)[1], _plans.parsed(stored))
+        _saving.watch(model)
 
     def _on_step_end(self, call_callbacks: _Method, *args: object, **kwargs: object) -> object:
         """The optimizer and the scheduler have stepped, and the step is counted."""

@@ -35,8 +35,13 @@ T = TypeVar("T")
 COMPILED_MODULE = "_orig_mod"
 """What `torch.compile` adds to the path of every module inside the one that it wraps."""
 
-WRAPPED_MODULES = (COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-"""That, and what the wrappers for checkpointing and for FSDP add."""
+WRAPPED_MODULES = (
+    COMPILED_MODULE,
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_forward_module",
+)
+"""That, and what the wrappers for checkpointing, for FSDP and of Fabric add."""
 
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
@@ -135,6 +140,13 @@ def _unaware_of_modes(function: Any) -> Callable[..., object]:
 
 
 multi_head_attention = _unaware_of_modes(nn.functional.multi_head_attention_forward)
+
+
+@torch.compiler.assume_constant_result
+def is_exporting_to_onnx() -> bool:
+    """Asking PyTorch directly would import its exporter."""
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and onnx.is_in_onnx_export()
 
 
 def is_transforming() -> bool:

@@ -21,12 +21,13 @@ def bare(model: nn.Module) -> nn.Module:
 
 def all_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Every module by its path, which is the same with or without the wrappers of PyTorch."""
-    found = {}
-    for name, module in bare(model).named_modules():
-        parts = [part for part in name.split(".") if part not in _compat.WRAPPED_MODULES]
-        path = ".".join(parts) or ROOT
-        found[path] = module
-    return found
+    return {path_of(name): module for name, module in bare(model).named_modules()}
+
+
+def path_of(name: str) -> str:
+    """The path of the module that PyTorch gives that name."""
+    parts = [part for part in name.split(".") if part not in _compat.WRAPPED_MODULES]
+    return ".".join(parts) or ROOT
 
 
 def modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -13,7 +13,14 @@ from halfstep.torch import _layers, _precision
 
 def apply(pipeline: object, plan: Plan) -> None:
     """Give each model its part of the plan."""
-    treatments = plan.located_in(_structure(pipeline)).treatments
+    structure = _structure(pipeline)
+    absent = diffusers.left_out_of(pipeline)
+    wanted = {
+        path: treatment
+        for path, treatment in plan.treatments.items()
+        if path.partition(".")[0] not in absent
+    }
+    treatments = Plan.of(wanted, plan.structure).located_in(structure).treatments
     for name, model in diffusers.models_in(pipeline).items():
         own = {ROOT: treatments.get(ROOT, Treatment.AS_IT_IS)}
         for path, treatment in treatments.items():

@@ -61,9 +61,10 @@ def apply_where_it_fits(model: nn.Module, plan: Plan) -> None:
 
 def apply_carried(model: nn.Module) -> None:
     """Apply any plan that came with the model's weights."""
-    plan = _plans.in_configs(model, must_fit=False)
+    plan = _plans.in_configs(model, asked_for=False)
     if plan is not None and plan.layers:
         apply(model, plan)
+    _saving.watch(model)  # A pickle of an earlier release is not watched yet.
 
 
 def current_plan(model: nn.Module) -> Plan:
@@ -73,7 +74,7 @@ def current_plan(model: nn.Module) -> Plan:
 
 def carried_plan(model: nn.Module) -> Plan | None:
     """The plan that came with the weights, or else the one that is in force already."""
-    plan = _plans.in_configs(model, must_fit=True) or current_plan(model)
+    plan = _plans.in_configs(model, asked_for=True) or current_plan(model)
     return plan if plan.layers else None
 
 

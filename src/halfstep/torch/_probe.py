@@ -37,6 +37,7 @@ class ModelProbe(Probe):
     """The probe of a PyTorch module. It is tried under autocast or, with no loss, as `.half()`."""
 
     pins_inherit = True
+    may_be_served_in_half = True
 
     def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
         if not isinstance(model, nn.Module):

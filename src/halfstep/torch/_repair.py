@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.diagnosis.plan import Treatment
-from halfstep.integrations import bitsandbytes, offloading
+from halfstep.integrations import bitsandbytes, diffusers, offloading
 from halfstep.torch import _compat, _treated, _widening
 from halfstep.torch._batches import arrays_in
 from halfstep.torch._halves import HALVES, Copies, is_half, lasting_copy
@@ -27,6 +27,7 @@ _PINNED = "_halfstep_float32"
 _RESCALED = "_halfstep_rescaled"
 OVERRIDES = (
     "forward",
+    "save_pretrained",
     "state_dict",
     _compat.CALL,
     _compat.CONVERT,
@@ -418,8 +419,9 @@ def _pass_on_treatment(parent: nn.Module, name: str, child: nn.Module | None) ->
     """A module that is added to a treated one, or replaces one as adapters do, is treated too."""
     if child is None:
         return
-    old = _compat.children(parent).get(name)
-    treatment = max(treatment_of(parent), Treatment.AS_IT_IS if old is None else treatment_of(old))
+    children = _compat.children(parent)
+    earlier = [children.get(old) for old in (name, *diffusers.FUSED_FROM.get(name, ()))]
+    treatment = max(treatment_of(module) for module in (parent, *earlier) if module is not None)
     if treatment != Treatment.AS_IT_IS:
         treat(child, treatment)
 

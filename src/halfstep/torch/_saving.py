@@ -1,15 +1,18 @@
-"""Tells the user, as a repaired PyTorch model is saved, what it takes to load it repaired.
+"""As a repaired PyTorch model is saved, stores its plan and tells what it takes to load it.
 
 Every library that saves weights asks for a `state_dict`, and none that loads them knows of a plan.
+Pickles of repaired modules name the two functions here that stand in for methods.
 """
 
 import contextlib
 import contextvars
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
+from halfstep import _patching
 from halfstep.diagnosis import carrying
 from halfstep.diagnosis.placing import ROOT
 from halfstep.integrations import peft
@@ -22,8 +25,37 @@ def watch(model: nn.Module) -> None:
     """Watch the model, and each part that holds a repair and might be saved on its own."""
     for path, module in _layers.modules(model).items():
         is_whole_or_block = path == ROOT or not _layers.is_leaf(module)
-        if is_whole_or_block and any(map(_repair.is_treated, module.modules())):
+        if is_whole_or_block and _holds_a_repair(module):
             vars(module).setdefault("state_dict", functools.partial(_state_dict, module))
+            _watch_save_pretrained(module)
+
+
+def _holds_a_repair(module: nn.Module) -> bool:
+    return any(map(_repair.is_treated, module.modules()))
+
+
+def _watch_save_pretrained(module: nn.Module) -> None:
+    if hasattr(type(module), "save_pretrained") and "save_pretrained" not in vars(module):
+        _patching.wrap_method(module, "save_pretrained", _save_pretrained)
+
+
+def _watch_new_peft_model(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT is wrapping a model, which may be repaired, or loading adapters that have a plan."""
+    if child is None or not peft.wraps_in_its_model(parent, name):
+        return
+    if _plans.hand_to_base(child) or _holds_a_repair(child):
+        _watch_save_pretrained(parent)
+
+
+nn.modules.module.register_module_module_registration_hook(_watch_new_peft_model)
+
+
+def _save_pretrained(method: Any, /, *args: object, **kwargs: object) -> object:
+    """Another model or a part of this one may have written to its config since the repair."""
+    module = method.__self__
+    _plans.record(module)
+    with _plans.saved_with_adapters(module):
+        return method(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -36,27 +68,30 @@ def already_told() -> Iterator[None]:
         _is_told.reset(token)
 
 
-def _state_dict(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-    """Stands in for the method. Pickles of repaired modules name it."""
+def _state_dict(module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
     if not _is_told.get():
-        _plans.record(module)  # Adapters may have been added since the repair.
-        _tell(module)
+        _tell(module, kwargs.get("prefix", ""))
     with already_told():
-        return type(module).state_dict(module, *args, **kwargs)  # type: ignore[call-overload]
+        return type(module).state_dict(module, *args, **kwargs)
 
 
-def _tell(module: nn.Module) -> None:
+def _tell(module: nn.Module, prefix: str) -> None:
+    """`prefix` is the module's place in a larger one that is being saved, and is not watched."""
     plan = _plans.current(module)
     if not plan.layers:
         return
-    by_hand = carrying.how_to_apply_again(plan)
+    place = _layers.path_of(prefix.removesuffix("."))
+    paths = tuple(_layers.joined(place, path) for path in plan.layers)
+    by_hand = carrying.how_to_apply_again(plan.renamed(paths, structure=()))
     if _plans.is_all_in_configs(module):
-        when = "after loading, and before any merging" if peft.has_adapters(module) else "after it"
         advice = (
             "`save_pretrained` keeps the plan in the config, but `from_pretrained` does not apply "
-            f"it, so call `model = halfstep.repair(model)` {when}. If you save the weights in any "
-            f"other way, {by_hand}."
+            "it, so call `model = halfstep.repair(model)` after loading, and before you merge any "
+            f"adapter. If you save the weights in any other way, {by_hand}."
         )
     else:
         advice = f"If you save them, {by_hand}."
-    carrying.tell_of_saving(type(module).__name__, advice)
+    kind = type(module).__name__
+    if not prefix:
+        advice += f" The model in that line is the {kind} itself."
+    carrying.tell_of_saving(kind, advice)

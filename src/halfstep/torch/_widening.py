@@ -152,7 +152,7 @@ def _tell_of_float32(what: str) -> None:
 def can_rescale_now() -> bool:
     """Tracers and transforms cannot follow a product with a backward pass of its own."""
     if torch.compiler.is_compiling():
-        return True
+        return not _compat.is_exporting_to_onnx()  # It cannot read the bits of a float.
     if torch.jit.is_tracing() or _compat.is_transforming():
         _tell_of_float32("under torch.func, forward-mode derivatives or torch.jit.trace")
         return False

@@ -85,6 +85,19 @@ class Transformer(Subject):
         return self.output(self.build().float(), torch.float32)
 
 
+class Attending(Transformer):
+    layers = ("single_transformer_blocks.0.attn.to_k",)
+
+    def build(self):
+        model = self.base()
+        block = model.single_transformer_blocks[0]
+        block.proj_mlp.weight.data /= 3e3
+        block.proj_out.weight.data[:, 16:] = 0  # So only the attention counts.
+        block.attn.to_k.weight.data *= 2e5
+        return model
+
+
+ATTENDING = Attending()
 MODEL = Model()
 PIPELINE = Pipeline()
 ADAPTED = Transformer()
@@ -103,6 +116,11 @@ def load_adapter(folder):
 def fused(model, _):
     model.fuse_lora()
     model.unload_lora()
+    return model
+
+
+def with_fused_projections(model, _):
+    model.fuse_qkv_projections()
     return model
 
 
@@ -144,6 +162,7 @@ WAYS = [
     Way("`from_pipe`", PIPELINE, lambda made, _: diffusers.DDPMPipeline.from_pipe(made, **HALF)),
     Way("A pipeline's `.to`", PIPELINE, lambda made, _: made.to(torch.float32).to(torch.float16)),
     Way("Offloading", MODEL, offloaded),
+    Way("`fuse_qkv_projections`", ATTENDING, with_fused_projections),
     Way("`fuse_lora` and `unload_lora`", ADAPTED, fused),
     Way(
         "`save_lora_adapter` and `save_lora_weights`",

@@ -90,12 +90,23 @@ def exported(model, folder):
     torch.export.save(torch.export.export(model, (PLAIN.inputs,)), folder / "model.pt2")
 
 
+def to_onnx(model, folder):
+    torch.onnx.export(model.eval(), (PLAIN.inputs,), folder / "model.onnx", input_names=["x"])
+
+
+def from_onnx(folder):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return lambda x: torch.tensor(session.run(None, {"x": x.numpy()})[0])
+
+
 WAYS = [
     Way("`copy.deepcopy`", PLAIN, lambda model, _: copy.deepcopy(model)),
     Way("`.to`, `.half` and `.float`", PLAIN, lambda model, _: model.float().to("cpu").half()),
     Way("`torch.compile`", PLAIN, compiled),
     Way("`DataParallel`", PLAIN, lambda model, _: nn.DataParallel(model)),
-    Way("`AveragedModel`", PLAIN, averaged),
+    Way("An `AveragedModel` that is made after the repair", PLAIN, averaged),
     Way("`apply_activation_checkpointing`", PLAIN, with_checkpointing),
     Way(
         "`torch.save(model)`",
@@ -116,6 +127,7 @@ WAYS = [
         lambda model, folder: torch.jit.trace(model, PLAIN.inputs).save(folder / "model.pt"),
         lambda folder: torch.jit.load(folder / "model.pt"),
     ),
+    Way("`torch.onnx.export`", PLAIN, to_onnx, from_onnx),
     Way("`torch.jit.script`", PLAIN, scripted, line=0),
     Way("`torch.fx.symbolic_trace`", PLAIN, lambda model, _: torch.fx.symbolic_trace(model)),
     Way(

@@ -92,6 +92,20 @@ def trainer_of(model, folder):
     return transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True))
 
 
+def save_backbone_first(model, folder):
+    model.model.save_pretrained(folder / "backbone")
+    model.save_pretrained(folder)
+
+
+def resumed_from_weights(model, folder):
+    import halfstep
+
+    model.save_pretrained(folder)
+    trainer = halfstep.transformers.prepare(trainer_of(base(), folder))
+    trainer._load_from_checkpoint(str(folder))  # As `train` does, before it would refuse float16.
+    return trainer.model
+
+
 def resized(model, _):
     model.resize_token_embeddings(40, mean_resizing=False)
     return model
@@ -153,6 +167,13 @@ WAYS = [
         line=0,
     ),
     Way(
+        "The same, with another head",
+        BASE,
+        save,
+        lambda folder: transformers.LlamaForTokenClassification.from_pretrained(folder, **HALF),
+        line=0,
+    ),
+    Way(
         "The same, in a `pipeline`",
         BASE,
         save_with_tokenizer,
@@ -166,6 +187,8 @@ WAYS = [
         load,
         line=0,
     ),
+    Way("`save_pretrained`, after that of the backbone", BASE, save_backbone_first, load, line=0),
+    Way("Resuming a prepared trainer from the weights only", BASE, resumed_from_weights),
     Way("`from_config` and `load_state_dict`", BASE, with_weights_of, line=1),
     Way("`resize_token_embeddings`", BASE, resized),
     Way("`get_peft_model`", BASE, lambda model, _: with_lora(model), expected=as_adapted),
