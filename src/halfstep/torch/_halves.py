@@ -5,7 +5,7 @@ that only looks at the tensor, or makes a view of it, is given the tensor itself
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -161,7 +161,9 @@ def _store(stored: Tensor, copy: Tensor) -> None:
         stored.copy_(copy)
 
 
-def call(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+def call(
+    name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> object:
     """Run one of PyTorch's functions with the result that it has on float32 tensors."""
     if writes_in_place(name) and name not in _CHANGES_OF_LAYOUT and args:
         widen_state(args[0])
@@ -203,7 +205,9 @@ def widen_state(target: Any) -> None:
         target.data = target.float() if target.is_inference() else lasting_copy(target)
 
 
-def _on_copies(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+def _on_copies(
+    name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> object:
     copies = Copies()
     result = func(*copies.of(args), **copies.of(kwargs))
     if not copies.pairs:

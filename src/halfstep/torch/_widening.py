@@ -50,7 +50,11 @@ class Widening(TorchFunctionMode):
         self._copies_for_kernels: dict[object, Tensor] = {}
 
     def __torch_function__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Any = None,
     ) -> object:
         kwargs = kwargs or {}
         name = _name_of(func)
@@ -69,7 +73,9 @@ class Widening(TorchFunctionMode):
             return _halves.call(name, func, args, kwargs)
         return self._eagerly(name, func, args, kwargs)
 
-    def _eagerly(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
+    def _eagerly(
+        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
         """Any operation but a product, with the care that only eager code needs."""
         writes_unseen = name in _GIVE_AWAY_MEMORY or _halves.is_collective(func)
         if writes_unseen or name == "__set__" or _halves.writes_in_place(name):
@@ -86,7 +92,9 @@ class Widening(TorchFunctionMode):
         with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
             return _halves.call(name, func, args, kwargs)
 
-    def _product(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> object:
+    def _product(
+        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
         with _compat.autocast_off("cpu"), _compat.autocast_off(_compat.ACCELERATOR):
             if self.rescaled and _can_rescale(name, args, kwargs):
                 return _rescaled(name, args, kwargs)
@@ -125,7 +133,7 @@ def _name_of(func: Callable[..., object]) -> str:
     return func.__name__ if library in ("torch", "aten") else f"{library}::{func.__name__}"
 
 
-def _rescaled(name: str, args: tuple[Any, ...], kwargs: Any) -> Tensor:
+def _rescaled(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     given = {key: value for key, value in kwargs.items() if key not in ("out", "out_dtype")}
     result = functions.STAND_INS[name](*args, **given)
     out = kwargs.get("out")
@@ -159,7 +167,7 @@ def can_rescale_now() -> bool:
     return True
 
 
-def _can_rescale(name: str, args: tuple[Any, ...], kwargs: Any) -> bool:
+def _can_rescale(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this call is of the kind that the function's stand-in is written for."""
     operands = _tensors_in([*args, *kwargs.values()])
     floats = [tensor for tensor in operands if tensor.is_floating_point()]
