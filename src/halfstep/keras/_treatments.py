@@ -15,6 +15,7 @@ from halfstep.keras._compat import Method
 
 _CONFIG_KEY = "halfstep"
 _HOOKED = "_halfstep_is_hooked"
+_QUANTIZE_HOOKED = "_halfstep_quantize_is_hooked"
 _HOOKED_METHODS = ("call", "quantized_call", "rematerialized_call", "quantize")
 
 
@@ -71,8 +72,9 @@ def _hook(layer: keras.Layer) -> None:
 
 def keep_through_quantizing(layer: keras.Layer) -> None:
     """The one hook that a layer in float32 needs."""
-    if "quantize" not in vars(layer):
+    if _QUANTIZE_HOOKED not in vars(layer):
         _patching.wrap_method(layer, "quantize", functools.partial(_quantize, layer))
+        vars(layer)[_QUANTIZE_HOOKED] = True
 
 
 def is_hooked(layer: keras.Layer) -> bool:
@@ -83,7 +85,8 @@ def is_hooked(layer: keras.Layer) -> bool:
 def hooks_of(layer: keras.Layer) -> dict[str, object]:
     """The instance's own entries that `hook` sets, for `restore_hooks`."""
     own = vars(layer)
-    return {name: own[name] for name in (_HOOKED, *_HOOKED_METHODS) if name in own}
+    names = (_HOOKED, _QUANTIZE_HOOKED, *_HOOKED_METHODS)
+    return {name: own[name] for name in names if name in own}
 
 
 def restore_hooks(layer: keras.Layer, hooks: dict[str, object]) -> None:
