@@ -290,3 +290,15 @@ def test_an_orbax_checkpoint_of_a_whole_model_loads_repaired(tmp_path):
     loaded = keras.saving.load_model(str(tmp_path))
     assert plan_of(loaded) == plan_of(model)
     assert is_right(loaded(X))
+
+
+def test_a_repaired_class_is_not_among_those_that_keras_hub_picks_a_task_from():
+    model = full_range(SUBCLASSED.build())
+    assert type(model) not in keras.saving.get_custom_objects().values()
+
+
+def test_a_legacy_file_names_the_own_class_of_a_repaired_block(tmp_path):
+    model = keras.Sequential([keras.Input((8,)), full_range(SUBCLASSED.build())])
+    model.save(tmp_path / "model.h5")
+    assert b"halfstep>" not in (tmp_path / "model.h5").read_bytes()
+    assert is_right(full_range(keras.saving.load_model(tmp_path / "model.h5"))(X))

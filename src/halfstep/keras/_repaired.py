@@ -47,7 +47,8 @@ class Repaired:
         cls, config: formats.Stored, custom_objects: dict[str, object] | None = None
     ) -> keras.Layer:
         """A repaired layer, from either kind of config that `get_config` gives."""
-        if "layer" not in config or "precision" not in config:
+        is_wrapped = "layer" in config and "precision" in config
+        if cls is not Repaired and not is_wrapped:
             return _from_plain_config(cls, config)
         content = _stored.repaired_layer(config)
         own = {key: value for key, value in content["layer"].items() if key != _SHARED_ID}
@@ -148,4 +149,6 @@ def _repaired_subclass(original: type) -> type:
         "__reduce__": _reduce,
         "__module__": original.__module__,
     }
-    return _register(type(original.__name__, (original,), members))
+    subclass = _register(type(original.__name__, (original,), members))
+    _register(Repaired)  # keras-hub picks a preset's task from the classes that the names lead to.
+    return subclass

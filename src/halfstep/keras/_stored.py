@@ -46,14 +46,14 @@ def mark(stored: object) -> tuple[Treatment, str]:
 def repaired_layer(stored: formats.Stored) -> dict[str, Any]:
     """The content of a repaired layer's config."""
     stored_format = formats.KERAS_REPAIRED_LAYER
-    precision = stored["precision"]
+    precision: Any = stored.get("precision")
     is_table = isinstance(precision, list) and all(isinstance(row, list) for row in precision)
     if not is_table or len(precision) > plan_checks.MOST_LAYERS:
         requirement = f"`precision` must be a list of at most {plan_checks.MOST_LAYERS:,} lists"
         raise _malformed(stored_format, requirement, precision)
     content = _content(stored_format, stored)
-    if not isinstance(content["layer"], Mapping):
-        raise _malformed(stored_format, "`layer` must be a layer's config", content["layer"])
+    if not isinstance(content.get("layer"), Mapping):
+        raise _malformed(stored_format, "`layer` must be a layer's config", content.get("layer"))
     for entry in content["precision"]:
         if not _is_precision(entry):
             requirement = "`precision` must hold a policy, a boolean and a treatment for each layer"

@@ -72,7 +72,8 @@ def _is_treated(layer: keras.Layer) -> bool:
 
 def _save_without_plan(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Write a file that has no place for a plan."""
-    result = method(model, *args, **kwargs)
+    with _repaired.original_classes(model):
+        result = method(model, *args, **kwargs)
     if _is_repaired(model):
         _tell(model, f"Nor does this file, so {_by_hand(model)}.")
     return result
