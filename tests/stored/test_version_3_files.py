@@ -56,3 +56,17 @@ def test_a_trainer_that_was_healed_by_rescaling():
     assert products.by_dtype[torch.float16] > 0
     expected = problem.train([*TO_HEAL[::2], problem.large(2)])
     problem.assert_moved_like(weights(trainer.model), expected)
+
+
+@pytest.mark.filterwarnings("error:Step ")
+def test_a_jax_trainer_that_was_healed_by_rescaling():
+    import orbax.checkpoint as ocp
+
+    trainer = stored.jax_trainer(heal=True)
+    with ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.restore(FIXTURES / "jax_trainer_v3", trainer.state_dict())
+    assert saved["version"] == 3
+    trainer.load_state_dict(saved)
+    assert halfstep.plan_of(trainer).rescaled_layers
+    trainer.step(problem.large(2))
+    problem.assert_moved_like(trainer.params, problem.train([*TO_HEAL[::2], problem.large(2)]))

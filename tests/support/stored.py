@@ -230,6 +230,14 @@ def write_rescaled_torch(folder):
     torch.save(saved, folder / "torch_trainer_with_plan_v2.pt")
 
 
+def write_jax_with_plan(folder):
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        trainer = trained(jax_trainer(heal=True), TO_HEAL)
+        checkpointer.save(folder / "jax_trainer_v3", trainer.state_dict())
+
+
 def lightning_class():
     import lightning
     import torch
@@ -285,7 +293,7 @@ def _fitting_module():
 WRITERS = {
     "1": [write_torch, write_jax, write_keras],
     "2": [write_version_2, write_version_2_pickles, write_lightning, write_rescaled_keras],
-    "3": [write_rescaled_torch, write_plans_beside_weights],
+    "3": [write_rescaled_torch, write_plans_beside_weights, write_jax_with_plan],
 }
 
 if __name__ == "__main__":
