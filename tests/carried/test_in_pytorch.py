@@ -48,6 +48,16 @@ def test_a_new_trainer_stores_the_repairs_that_an_earlier_one_made():
     assert plan_of(resumed) == plan_of(model)
 
 
+@pytest.mark.parametrize("entry", ["plan", "pieces", "healed_steps", "unplanned"])
+def test_a_damaged_record_of_repairs_is_refused_and_changes_nothing(entry):
+    state = trainer_of(full_range(overflowing())).state_dict()
+    state["healing"][entry] = "x"
+    trainer = trainer_of(overflowing())
+    with pytest.raises(ValueError, match=r"damaged|malformed"):
+        trainer.load_state_dict(state)
+    assert plan_of(trainer).layers == ()
+
+
 @pytest.fixture
 def loaded(tmp_path):
     """A model with adapters, whose config holds a plan that is not applied."""

@@ -11,7 +11,7 @@ def multiply_adds(name, args, result):
     """Those of one operation, and the operand whose dtype they are in."""
     if name in ("mm", "bmm", "mv", "_grouped_mm", "gemm_4bit"):
         return result.numel() * args[0].shape[-1], args[0]
-    if name in ("addmm", "baddbmm", "addmv"):
+    if name in ("addmm", "addmm_", "baddbmm", "addmv"):
         return result.numel() * args[1].shape[-1], args[1]
     if name == "convolution":
         positions = args[0] if args[6] else result

@@ -206,7 +206,8 @@ class Healer:
             repair: Applies a plan to the model. It is called only if the record's adds anything.
         """
         content = formats.HEALING.read(stored or Healer().state_dict(Plan()))
-        if content.keys() != {"plan", "pieces", HEALED_STEPS, "unplanned"}:
+        counts = [content.get(name) for name in ("pieces", HEALED_STEPS, "unplanned")]
+        if "plan" not in content or not all(type(count) is int for count in counts):
             raise ValueError("The checkpoint's record of repairs is damaged.")
         plan = current | Plan.from_dict(content["plan"])
         if plan.treatments != current.treatments:

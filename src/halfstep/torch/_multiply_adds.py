@@ -20,7 +20,7 @@ def multiply_adds(name: str, args: tuple[Any, ...], result: Any) -> int:
         return _of_product(left=args[0], result=result[0] if isinstance(result, tuple) else result)
     if name in ("_grouped_mm", "grouped_mm_fallback"):
         return _of_product(left=args[0], result=result)
-    if name in ("addmm", "baddbmm", "addmv"):  # These take what is added first.
+    if name in ("addmm", "addmm_", "baddbmm", "addmv"):  # These take what is added first.
         return _of_product(left=args[1], result=result)
     if name == "convolution":
         inputs, weight, _bias, _stride, _padding, _dilation, transposed, *_ = args
