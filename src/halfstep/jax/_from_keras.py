@@ -182,7 +182,7 @@ class KerasTrainer(Runner):
             shard_optimizer_state,
         )
         self._supervisor.monitor.advice = alarms.FROM_KERAS
-        _compiled.renew_with(model, self, KerasTrainer._forget_compiled)
+        _compiled.renew_with(model, self._forget_compiled)
         if model.built:
             self._read_model()
 

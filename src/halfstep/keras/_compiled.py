@@ -2,9 +2,9 @@
 
 import functools
 import gc
+import types
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
@@ -15,14 +15,15 @@ _LOOPS = {"train_function": "fit", "test_function": "evaluate", "predict_functio
 
 _models: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
 
-# Whatever else compiles a model, with that model and the function that renews it.
-_owners: weakref.WeakKeyDictionary[object, tuple[keras.Model, Callable[[Any], None]]]
+# Whatever else compiles a model, with that model and the method that renews it.
+_owners: weakref.WeakKeyDictionary[object, tuple[keras.Model, Callable[[object], None]]]
 _owners = weakref.WeakKeyDictionary()
 
 
-def renew_with(model: keras.Model, owner: object, renew: Callable[[Any], None]) -> None:
-    """For as long as `owner` lives, call `renew(owner)` when a layer of the model changes."""
-    _owners[owner] = (model, renew)
+def renew_with(model: keras.Model, renew: Callable[[], None]) -> None:
+    """For as long as its object lives, call the method `renew` when a layer of `model` changes."""
+    assert isinstance(renew, types.MethodType)
+    _owners[renew.__self__] = (model, renew.__func__)  # The bound method would keep it alive.
 
 
 def _note(layer: keras.Layer) -> None:
