@@ -165,11 +165,13 @@ def test_adapters_show_the_layers_that_they_wrap_and_keep_an_entry_in_their_file
         target_modules=["c_attn"], modules_to_save=["ln_1"], fan_in_fan_out=True
     )
     model = peft.get_peft_model(base, config)
-    assert in_transformers.pretrained_model_in(model) is base
+    assert in_transformers.config_of(base) is base.config
+    assert in_peft.has_adapters(model)
+    assert in_peft.wraps_in_its_model(model, "base_model")
     assert in_peft.wrapped_layer(dict(block.attn.c_attn.named_children())) is attention
     assert in_peft.wrapped_layer(dict(block.ln_1.named_children())) is norm
 
-    in_peft.keep_with_adapters(model, "entry", [1])
-    model.save_pretrained(tmp_path)
+    with in_peft.saved_with_adapters(model, "entry", [1]):
+        model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(gpt2(), tmp_path)
     assert in_peft.kept_with_adapters(loaded, "entry") == [[1]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -57,6 +58,7 @@ class Guard:
         self.recording: Recording | None = None
         self._cache = MutationCache()
         self._checked = weakref.WeakSet[object]()  # The optimizers seen so far.
+        self._unpickled_plan = Plan()  # That of a model which this process may not have.
         self._followed: weakref.ref[nn.Module] | None = None
         self._has_scaled = False  # In the present update.
         self._about_no_loss: str | None = None  # If one of its passes had none.
@@ -72,7 +74,7 @@ class Guard:
 
     def __setstate__(self, stored: formats.Stored) -> None:
         # A model that was pickled beside it has its repairs already.
-        self._load(stored, repair=lambda plan: None)
+        self._load(stored, repair=functools.partial(setattr, self, "_unpickled_plan"))
 
     # One update
 
@@ -125,11 +127,12 @@ class Guard:
             self.supervisor.healer.start_on_another_model()
         _precision.apply_carried(model)
         self._followed = weakref.ref(model)
+        self._unpickled_plan = Plan()
 
     def plan(self) -> Plan:
         """That of the latest model."""
         model = None if self._followed is None else self._followed()
-        return Plan() if model is None else _precision.current_plan(model)
+        return self._unpickled_plan if model is None else _precision.current_plan(model)
 
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a micro-batch's loss by the scale."""
