@@ -35,7 +35,7 @@ def record_in(state_dict: formats.Stored) -> formats.Stored | None:
             "This checkpoint was saved with repairs, but their entry, `healing`, was not restored. "
             "Without them float16 would fail again. Restore it with no template, as in "
             "`trainer.load_state_dict(checkpointer.restore(path))`, or make the trainer with "
-            "heal=True."
+            "heal=True. A CheckpointManager needs `args=ocp.args.StandardRestore()` for that."
         )
     return None
 
@@ -43,8 +43,9 @@ def record_in(state_dict: formats.Stored) -> formats.Stored | None:
 def _check(record: formats.Stored) -> None:
     """Try the record on a healer of no trainer, so that a damaged one changes nothing."""
     counts = [record.get(name) for name in ("pieces", HEALED_STEPS, "unplanned")]
-    formats.HEALING.read(record)  # A later release's is refused as that.
-    if not all(type(count) is int and count >= 0 for count in counts):
+    content = formats.HEALING.read(record)  # A later release's is refused as that.
+    unknown = set(content) - set(Healer().state_dict(Plan()))
+    if unknown or not all(type(count) is int and count >= 0 for count in counts):
         raise ValueError("The checkpoint's record of repairs is damaged.")
     Healer().load_state_dict(record, Plan(), lambda plan: None)
 
