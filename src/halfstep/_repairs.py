@@ -29,7 +29,8 @@ def repair(
     The weights keep their values, names and dtypes. A Keras model that was all float32 becomes
     "mixed_float16" everywhere else, with its loss scaled as `compile` would have it. A PyTorch
     module is to be run under autocast, or after `.half()`. A JAX function is returned autocast,
-    unless it casts by hand.
+    unless it casts by hand. Its results keep their dtypes, except that a `Plan` gives float32 for
+    those that it has widened.
 
     Args:
         model: The Keras model, PyTorch module or JAX function that was diagnosed, or its like. A
@@ -44,6 +45,8 @@ def repair(
     """
     subject = _front_ends.model_in(model)
     precision = _front_ends.precision_for(subject)
+    if isinstance(report, str | os.PathLike):
+        report = _read(Path(report))
     plan = precision.carried_plan(subject) if report is None else _plan_in(report)
     if plan is None and missing_ok:
         return model
@@ -53,7 +56,7 @@ def repair(
             "If it may need none, pass missing_ok=True."
         )
     if _front_ends.name_for(subject) == "jax":  # A function cannot be changed in place.
-        return precision.apply(subject, plan)
+        return precision.apply(subject, plan, widens_results=isinstance(report, Plan))
     precision.apply(subject, plan)
     return model
 
@@ -88,9 +91,7 @@ def plan_of(model: object) -> Plan:
 
 
 def _plan_in(report: object) -> Plan:
-    """The plan in any of the things that `repair` takes as a report."""
-    if isinstance(report, str | os.PathLike):
-        report = _read(Path(report))
+    """The plan in a report, in a list of layers' paths, or the plan itself."""
     if isinstance(report, Plan):
         return report
     if isinstance(report, Report):

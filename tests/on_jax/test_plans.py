@@ -177,6 +177,111 @@ def test_a_plan_finds_the_weights_of_a_module_under_vmap():
     assert_close(served(X), predict(PARAMS, X))
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        eqx.filter_jit,
+        eqx.filter_vmap,
+        lambda model: eqx.nn.Sequential([eqx.nn.Lambda(model)]),
+        lambda model: repair(model, ["weights/head"]),
+    ],
+)
+def test_a_plan_finds_a_module_inside_a_wrapper(wrap):
+    served = repair(wrap(Equinox(in_float16(PARAMS))), Plan(("weights/second",)))
+    assert_close(served(X), predict(PARAMS, X))
+    assert_close(eqx.filter_jit(served)(X), predict(PARAMS, X))
+
+
+def test_a_plan_finds_an_nnx_module_inside_another():
+    assert_close(repair(nnx.Sequential(NNX()), SECOND)(X), predict(PARAMS, X))
+
+
+def test_each_copy_of_the_model_is_repaired():
+    average = jax.tree.map(lambda weight: weight * 1.5, PARAMS)
+
+    def from_arguments(params, teacher, x):
+        return predict(params, x) + predict(teacher, x)
+
+    def from_closure(params, x):
+        return predict(params, x) + predict(average, x)
+
+    def from_state(state, x):
+        return predict(state["params"], x)
+
+    for function, args in [
+        (from_arguments, (PARAMS, average, X)),
+        (from_closure, (PARAMS, X)),
+        (from_state, ({"average": average, "params": PARAMS}, X)),
+    ]:
+        assert_close(jax.jit(repair(function, SECOND))(*args), function(*args))
+
+
+def test_a_teacher_keeps_the_repair_of_its_unnamed_products():
+    def distance(params, teacher, x):
+        return predict(params, x) + predict(teacher, x)
+
+    plan = Plan(("dot_general", "second/dot_general"), rescaled_layers=("second/dot_general",))
+    teacher = PARAMS | {"first": PARAMS["first"] * 1e3}
+    assert_close(repair(distance, plan)(PARAMS, teacher, X), distance(PARAMS, teacher, X))
+
+
+def test_a_copy_that_is_not_run_does_not_excuse_a_missing_layer():
+    def from_leaves(leaves, x):
+        return predict(jax.tree.unflatten(jax.tree.structure(PARAMS), leaves), x)
+
+    with pytest.raises(ValueError, match="has no layer 'second'"):
+        jax.jit(repair(from_leaves, SECOND))(jax.tree.leaves(PARAMS), X)
+
+
+def test_a_norm_that_casts_its_statistics_reads_them_whole():
+    def make(dtype):
+        rngs = nnx.Rngs(0)
+        linear = nnx.Linear(8, 8, dtype=dtype, rngs=rngs)
+        linear.kernel[...] = PARAMS["first"] * 50
+        return nnx.Sequential(linear, nnx.BatchNorm(8, momentum=0.0, dtype=dtype, rngs=rngs))
+
+    reference, model = make(None), make("float16")
+    reference(X * 100)
+    nnx.update(model, nnx.state(reference))
+    reference.eval()
+    model.eval()
+    assert_close(repair(model, Plan(("layers/0",)))(X * 100), reference(X * 100))
+
+
+def by_hand(params, x):
+    return x.astype("float16") @ params["second"].astype("float16")
+
+
+@pytest.mark.parametrize(
+    ("function", "params"),
+    [(by_hand, PARAMS), (lambda params, x: x @ params["second"], in_float16(PARAMS))],
+)
+def test_results_keep_their_dtypes_unless_a_plan_is_given(function, params):
+    small = in_float16(X / 1e3)
+    listed = repair(function, ["second"])
+    twice, _ = jax.lax.scan(lambda x, _: (listed(params, x), None), small, length=2)
+    assert twice.dtype == jnp.float16
+    assert_close(twice, np.float64(small) @ WEIGHTS["second"] @ WEIGHTS["second"])
+    large = in_float16(X * 1e3)
+    assert_close(repair(function, SECOND)(params, large), np.float64(large) @ WEIGHTS["second"])
+
+
+def test_a_repaired_decoder_takes_the_cache_that_it_returned():
+    def decode(apply, variables):
+        outputs = []
+        for token in tokens.swapaxes(0, 1):
+            output, changed = apply(variables, token[:, None], mutable="cache")
+            variables = variables | changed
+            outputs.append(output)
+        return jnp.stack(outputs)
+
+    tokens = X[None, :2]
+    reference, model = (nn.MultiHeadAttention(1, dtype=each, decode=True) for each in (None, "f2"))
+    expected = decode(reference.apply, reference.init(jax.random.key(0), tokens))
+    served = repair(model.apply, Plan(("MultiHeadAttention/key",)))
+    assert_close(decode(served, model.init(jax.random.key(0), tokens)), expected)
+
+
 def linen_case():
     def loss(params, x):
         out = Net().apply({"params": params}, x, train=True, rngs=jax.random.key(0))

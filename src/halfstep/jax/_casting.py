@@ -1,5 +1,6 @@
 """The policy of mixed precision: the dtype in which each operation of a jaxpr runs."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +24,8 @@ _GUESSED_MASK = 1e9
 _GUESSED_EPSILON = 1e-12
 
 _OPERATIONS_ON_MASKS = ("add", "sub", "mul")
+
+_OPERATIONS_ON_STATISTICS = ("add", "broadcast_in_dim", "div", "mul", "reshape", "rsqrt", "sqrt")
 
 
 def _dtype(value: Value) -> Any:
@@ -74,6 +77,10 @@ class Caster(Walker):
         if _is_frexp(eqn) and _has_widened_operand(eqn, args):
             return values_of(jnp.frexp(args[0].array))
         results = super().equation(eqn, args, place)
+        if self.treatments and len(results) == 1 and _dtype(results[0]) == jnp.float16:
+            unrounded = _unrounded(eqn, args)
+            if unrounded is not None:
+                return [dataclasses.replace(results[0], unrounded=unrounded)]
         if not _operations.is_product(eqn) or is_half(eqn.outvars[0]):
             return results
         [result] = results
@@ -248,6 +255,25 @@ def _warn_of_body_not_rescaled(eqn: Equation) -> None:
 
 def _would_be_narrowed(product: Equation) -> bool:
     return written_dtype(product) == _FLOAT32 and not _operations.asks_for_float32(product)
+
+
+def _unrounded(eqn: Equation, args: list[Value]) -> jax.Array | None:
+    """The result in float32, if it is a float32 vector that is cast, or comes only from such.
+
+    A norm that casts its running statistics needs them whole beside a repaired layer's values.
+    Where they meet no such value, this result is not used.
+    """
+    name = eqn.primitive.name
+    if name == "convert_element_type":
+        is_wide_vector = _dtype(args[0]) == _FLOAT32 and np.ndim(args[0].array) == 1
+        return args[0].array if is_wide_vector else None
+    arrays = [value for value in args if not value.is_constant]
+    if name not in _OPERATIONS_ON_STATISTICS or not arrays:
+        return None
+    if any(value.unrounded is None for value in arrays):
+        return None
+    [result] = _run_in(_FLOAT32, eqn, args)
+    return result.array
 
 
 def _can_stay_half(eqn: Equation, args: list[Value]) -> bool:

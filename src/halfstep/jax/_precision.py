@@ -70,12 +70,14 @@ class Mixing(NamedTuple):
         dtype: Chooses the dtype of a traced function's products. `None` leaves them as written.
         plan: The layers and operations that are rescaled, or stay in float32.
         is_repair: Whether it is for `repair` or `full_range`, whose callers may store weights in
-            float16, and get float32 for a result that the plan has widened.
+            float16, and a cache in float32.
+        widens_results: Whether a result that the plan has widened is returned in float32.
     """
 
     dtype: Callable[[Traced], Any]
     plan: Plan = Plan()
     is_repair: bool = False
+    widens_results: bool = False
 
     @classmethod
     def in_dtype(cls, dtype: Any) -> "Mixing":
@@ -99,20 +101,26 @@ class Mixing(NamedTuple):
         """Trace one call, and run it in this mixing."""
         if self.is_repair and is_full_range(self.plan.treatments):
             _warn_of_float16_gradient((fun, args, kwargs))
-        trace = _shown_dtypes.trace if is_full_range(self.plan.treatments) else Traced
-        traced = trace(fun, args, kwargs)
-        dtype = self.dtype(traced)
-        widened = self._with_float32_weights(traced, args, kwargs)
-        if widened is not None:
-            traced = widened
-            dtype = jnp.dtype("float16")
+        as_given = self._trace(fun, args, kwargs)
+        widened = self._with_float32_weights(as_given, args, kwargs)
+        traced = widened or as_given
+        dtype = jnp.dtype("float16") if widened else self.dtype(traced)
         if dtype is not None:
             _warn_of_global_precision()
         fitted = Fitted(self.plan, traced)
         caster = Caster(dtype, fitted.treatments)
-        results = evaluate(traced, caster, keeps_width=self.is_repair)
+        results = evaluate(traced, caster, keeps_width=self.widens_results)
         fitted.check(caster.names_met)
+        if widened and not self.widens_results:
+            results = _in_dtypes_of(as_given, results)
         return traced.finish([jnp.asarray(result) for result in results])
+
+    def _trace(self, fun: Function, args: PyTree, kwargs: PyTree) -> Traced:
+        if is_full_range(self.plan.treatments):
+            return _shown_dtypes.trace(fun, args, kwargs)
+        if self.widens_results:
+            return _shown_dtypes.trace_with_any_cache(fun, args, kwargs)
+        return Traced(fun, args, kwargs)
 
     def _with_float32_weights(self, traced: Traced, args: PyTree, kwargs: PyTree) -> Traced | None:
         """The call on float32 weights, if it is in float16 only because its weights are.
@@ -126,12 +134,21 @@ class Mixing(NamedTuple):
         if not weights:
             return None
         widened = _shown_dtypes.with_float32_weights(traced, weights, args, kwargs)
-        if widened is None:
+        if widened is None or len(widened.closed.out_avals) != len(traced.closed.out_avals):
             return None
         for eqn in _operations.everywhere_in(widened.closed.jaxpr):
             if _is_plain_product(eqn) and written_dtype(eqn) == jnp.float16:
                 return None  # It casts by hand.
         return widened
+
+
+def _in_dtypes_of(traced: Traced, results: list[jax.Array]) -> list[jax.Array]:
+    """The results in the dtypes of that trace. A scalar, such as a repaired loss, stays wide."""
+    narrowed = []
+    for result, variable in zip(results, traced.closed.jaxpr.outvars, strict=True):
+        is_half_array = _operations.is_half(variable) and variable.aval.shape
+        narrowed.append(result.astype(variable.aval.dtype) if is_half_array else result)
+    return narrowed
 
 
 def _float16_weights(traced: Traced, plan: Plan) -> set[Path]:
@@ -147,14 +164,14 @@ TO_TRY = Mixing(_dtype_to_try)
 """The mixing for a diagnosis or a repair, where the user names no dtype."""
 
 
-def apply(fun: Function, plan: Plan) -> Function:
+def apply(fun: Function, plan: Plan, widens_results: bool = False) -> Function:
     """The function in mixed precision, with the plan's layers rescaled or in float32."""
     if not callable(fun) and not _is_trainer(fun):
         raise TypeError(
             "In JAX, `repair` takes the loss function, and not its parameters: "
             f"loss_fn = halfstep.repair(loss_fn, report). Received: a {type(fun).__name__}"
         )
-    return _repaired(fun, plan, "halfstep.repair(model.apply, plan)")
+    return _repaired(fun, plan, "halfstep.repair(model.apply, plan)", widens_results)
 
 
 def full_range(fun: Function) -> Function:
@@ -165,10 +182,10 @@ def full_range(fun: Function) -> Function:
             "function. In JAX, pass the function and not its parameters: "
             f"loss_fn = halfstep.full_range(loss_fn). Received: a {type(fun).__name__}"
         )
-    return _repaired(fun, ALL_RESCALED, "halfstep.full_range(model.apply)")
+    return _repaired(fun, ALL_RESCALED, "halfstep.full_range(model.apply)", widens_results=True)
 
 
-def _repaired(fun: Function, plan: Plan, call_for_linen: str) -> Function:
+def _repaired(fun: Function, plan: Plan, call_for_linen: str, widens_results: bool) -> Function:
     """A trainer is changed in place. For a function or a module, a new one is returned."""
     if _is_trainer(fun):
         fun._halfstep_repair(plan)  # type: ignore[attr-defined]
@@ -178,7 +195,7 @@ def _repaired(fun: Function, plan: Plan, call_for_linen: str) -> Function:
             "A Flax Linen module is not a function of its weights. Pass its `apply`, or the loss "
             f"function: apply = {call_for_linen}. Received: a {type(fun).__name__}"
         )
-    mixing = TO_TRY.keeping(plan)._replace(is_repair=True)
+    mixing = TO_TRY.keeping(plan)._replace(is_repair=True, widens_results=widens_results)
     # A closure would hide a module's weights from `grad`, and make them constants of `jit`.
     if inspect.ismethod(fun) and Split(fun.__self__).arrays:
         return jax.tree_util.Partial(RewrittenCall(mixing, fun.__func__), fun.__self__)

@@ -38,11 +38,14 @@ class Value:
         array: The array.
         weight: The path of the parameter that it is, even if reshaped or cast.
         narrow: The result of a product in half precision, if `array` was widened from that.
+        unrounded: The same in float32, if `array` is half precision and comes only from float32
+            vectors, such as a norm's statistics.
     """
 
     array: Any
     weight: str | None = None
     narrow: Any = None
+    unrounded: jax.Array | None = None
 
     @property
     def is_constant(self) -> bool:
@@ -59,7 +62,7 @@ class Value:
         if jnp.result_type(self.array) == dtype:
             return self.array
         if dtype == jnp.float32:
-            return self._widened
+            return self._widened if self.unrounded is None else self.unrounded
         return jax.lax.convert_element_type(self.array, dtype)
 
     @functools.cached_property

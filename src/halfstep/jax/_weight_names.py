@@ -2,7 +2,7 @@
 
 A diagnosis takes them from the loss function's first argument. Its plan may then be applied to
 `predict(x, params)`, to a function of a whole training state, or to one that closes over them. So
-the weights are wherever the plan's names are found.
+the weights are wherever the plan's names are found, in each copy of the model that the call has.
 """
 
 import functools
@@ -46,8 +46,9 @@ def find(traced: Traced, layers: Collection[str]) -> WeightNames:
     names = _names_below(_usual_root(traced), traced.paths)
     wanted = _named_by_weights(traced, layers)
     missing = wanted - _found(wanted, names)
-    held = list(_held_arrays(traced.function)) if missing else []
+    held = list(_held_arrays(traced.function)) if wanted else []
     paths = [*traced.paths, *(path for path, _ in held)]
+    arrays = [*traced.arrays, *(array for _, array in held)]
 
     elsewhere: _Names = {}
     roots = _possible_roots(paths) if missing else []
@@ -57,10 +58,14 @@ def find(traced: Traced, layers: Collection[str]) -> WeightNames:
         found = _found(missing, best)
         if not found:
             break
-        elsewhere = best | elsewhere
+        elsewhere = _also_as_inputs(best, arrays, inputs) | elsewhere
         missing -= found
     if elsewhere:
         names = elsewhere | names if _found(wanted, names) else elsewhere
+    # An operation that the plan has by its bare name would lose that name to a weight's.
+    bare_operations = set(layers) - wanted
+    of_layers = {layer for layer in wanted if layer.rpartition("/")[2] not in bare_operations}
+    names |= _in_other_copies(names, of_layers, paths, arrays)
 
     of_constants = {}
     for index, (_, array) in enumerate(held, start=inputs):
@@ -69,16 +74,55 @@ def find(traced: Traced, layers: Collection[str]) -> WeightNames:
     return WeightNames([names.get(index) for index in range(inputs)], of_constants)
 
 
+def _also_as_inputs(names: _Names, arrays: list[jax.Array], inputs: int) -> _Names:
+    """The names, also for the inputs that are those arrays, as in a wrapper around a module."""
+    by_id = {id(arrays[index]): name for index, name in names.items() if index >= inputs}
+    same = {
+        index: by_id[id(arrays[index])] for index in range(inputs) if id(arrays[index]) in by_id
+    }
+    return same | names
+
+
+def _in_other_copies(
+    names: _Names, layers: set[str], paths: list[Path], arrays: list[jax.Array]
+) -> _Names:
+    """The names of those layers' weights in a second model, such as a teacher or an average."""
+    shapes = {}
+    for index, name in names.items():
+        if _found(layers, {index: name}):
+            shapes[name] = arrays[index].shape
+    copies = {}
+    for index, path in enumerate(paths):
+        if not shapes or index in names:
+            continue
+        parts = path_name(path).split("/")
+        for start in range(1, len(parts)):
+            name = "/".join(parts[start:])
+            if shapes.get(name) == arrays[index].shape:
+                copies[index] = name
+                break
+    return copies
+
+
 def whether_each_is_read(traced: Traced) -> list[tuple[str, bool]]:
-    """The whole path of each array that the call is given or holds, and whether it reads it."""
+    """The whole path of each array that the call is given or holds, and whether it reads it.
+
+    A tree of which it reads nothing is left out: the call may run a copy, under other names.
+    """
     are_read = _compat.inputs_read(traced.closed.jaxpr)
-    found = list(zip(map(path_name, traced.paths), are_read, strict=True))
+    found = list(zip(traced.paths, are_read, strict=True))
     constants = set(map(id, _compat.constants_in(traced.closed)))
     for path, array in _held_arrays(traced.function):
         # A NumPy array may have become a constant as a copy, so it counts as read.
         is_read = id(array) in constants or not isinstance(array, jax.Array)
-        found.append((path_name(path), is_read))
-    return found
+        found.append((path, is_read))
+    in_use = {_tree_of(path) for path, is_read in found if is_read}
+    return [(path_name(path), is_read) for path, is_read in found if _tree_of(path) in in_use]
+
+
+def _tree_of(path: Path) -> Path:
+    """The path of the argument, the function or the held tree in which that path lies."""
+    return path[:2] if path[:1] in (_ARGS, _KWARGS) else path[:1]
 
 
 def _usual_root(traced: Traced) -> Path:
@@ -135,7 +179,7 @@ def _possible_roots(paths: list[Path]) -> list[Path]:
     """The function, each argument and all their branches, the outermost first."""
     roots: dict[Path, None] = {}
     for path in paths:
-        outermost = 2 if path[:1] in (_ARGS, _KWARGS) else 1
+        outermost = len(_tree_of(path))
         roots[path[:outermost]] = None
         for end in range(outermost, len(path)):
             roots[path[:end]] = None
