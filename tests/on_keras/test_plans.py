@@ -5,6 +5,7 @@ import pathlib
 import re
 import warnings
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -14,10 +15,11 @@ from support.keras_products import error
 from support.keras_runs import make_model
 from support.stored import FIXTURES
 from support.versions import READS_FIXTURES, needs
-from support.ways.on_keras import FUNCTIONAL, SUBCLASSED, X, fitted, stack, under
+from support.ways.on_keras import FUNCTIONAL, SUBCLASSED, X, fitted, stack, through, under
 
 import halfstep.keras
 from halfstep import Plan, full_range, plan_of, repair
+from halfstep.step import records
 
 pytestmark = pytest.mark.keras
 
@@ -144,6 +146,186 @@ def test_weights_that_do_not_fit_bring_no_plan_unless_mismatches_are_skipped(tmp
     with pytest.warns(UserWarning, match="could not be loaded"):
         model.load_weights(tmp_path / "model.weights.h5", skip_mismatch=True)
     assert plan_of(model).layers == ("second", "norm")
+
+
+def with_automatic_names(*head):
+    """As `sequential`, but for the names and what follows its third layer."""
+    parts = [type(part).from_config({**part.get_config(), "name": None}) for part in stack()]
+    return keras.Sequential([keras.Input((8,)), *parts[:3], *(head or parts[3:])])
+
+
+def with_its_middle_repaired():
+    model = with_automatic_names()
+    return repair(model, [layer.name for layer in model.layers[1:3]])
+
+
+def as_float32_gives(model, make):
+    with under("float32"):
+        reference = make()
+    reference.set_weights([keras.ops.convert_to_numpy(weight) for weight in model.weights])
+    return error(FUNCTIONAL.output(model), FUNCTIONAL.output(reference)) < 0.01
+
+
+class Pair(keras.Model):
+    def __init__(self, names):
+        super().__init__()
+        for name in names:
+            setattr(self, name, with_automatic_names())
+        self.built = True
+
+
+def test_a_repair_follows_the_weights_when_parts_are_made_in_another_order(tmp_path):
+    saved = Pair(["generator", "critic"])
+    repair(saved.critic, [layer.name for layer in saved.critic.layers[1:3]])
+    saved.save_weights(tmp_path / "model.weights.h5")
+    model = Pair(["critic", "generator"])
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert is_right(model.critic(X))
+    assert not plan_of(model.generator).layers
+
+
+@pytest.mark.parametrize("max_shard_size", [None, 4e-7])
+def test_a_repair_follows_the_weights_into_another_kind_of_model(max_shard_size, tmp_path):
+    file = tmp_path / ("model.weights.json" if max_shard_size else "model.weights.h5")
+    with_its_middle_repaired().save_weights(file, max_shard_size=max_shard_size)
+    model = FUNCTIONAL.build()
+    model.load_weights(file)
+    assert plan_of(model).layers == ("second", "norm")
+    assert is_right(model(X))
+
+
+@pytest.mark.filterwarnings("ignore:A total of")
+def test_full_range_reaches_a_new_head(tmp_path):
+    def make():
+        return with_automatic_names(layers.Dense(3), layers.Rescaling(1e6), layers.Dense(2))
+
+    full_range(with_automatic_names()).save_weights(tmp_path / "model.weights.h5")
+    model = make()
+    model.load_weights(tmp_path / "model.weights.h5", skip_mismatch=True)
+    assert as_float32_gives(model, make)
+
+
+def test_a_new_layer_after_a_repaired_one_is_told_of(tmp_path):
+    with_its_middle_repaired().save_weights(tmp_path / "model.weights.h5")
+    parts = stack()
+    parts.insert(2, layers.Dropout(0.1, name="added"))
+    model = keras.Sequential([keras.Input((8,)), *parts])
+    with pytest.warns(RuntimeWarning, match="lacked added.*`model = halfstep.full_range"):
+        model.load_weights(tmp_path / "model.weights.h5")
+    assert plan_of(model).layers == ("second", "norm")
+    assert is_right(full_range(model)(X))
+
+
+@each_mend
+def test_a_plan_passes_through_a_float32_model_until_that_loads_other_weights(mend, tmp_path):
+    def after_a_round_trip():
+        middle.save_weights(tmp_path / "again.weights.h5")
+        model = sequential()
+        model.load_weights(tmp_path / "again.weights.h5")
+        return model
+
+    mend(sequential()).save_weights(tmp_path / "repaired.weights.h5")
+    sequential().save_weights(tmp_path / "plain.weights.h5")
+    with under("float32"):
+        middle = sequential()
+    middle.load_weights(tmp_path / "repaired.weights.h5")
+    assert is_right(after_a_round_trip()(X))
+    middle.load_weights(tmp_path / "plain.weights.h5")
+    assert not plan_of(after_a_round_trip()).layers
+
+
+class Typed(keras.Model):
+    """It passes its dtype on to the layers that have weights, as keras-hub's models do."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        with under(self.dtype_policy.name):
+            self.parts = stack()
+        for part in self.parts:
+            part.build((None, 8))
+        self.unused = layers.Dropout(0.1)
+        self.built = True
+
+    def call(self, x):
+        return through(self.parts, x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_a_model_that_is_asked_for_another_dtype_computes_as_without_halfstep(dtype, tmp_path):
+    model = MENDS["rescaled"](Typed())
+    model.save_weights(tmp_path / "model.weights.h5")
+    loaded = Typed(dtype=dtype)
+    loaded.load_weights(tmp_path / "model.weights.h5")
+    remade = type(model).from_config({**model.get_config(), "dtype": dtype})
+    expected = FUNCTIONAL.output(Typed(dtype=dtype))
+    for other in (loaded, remade):
+        assert not plan_of(other).layers
+        np.testing.assert_array_equal(FUNCTIONAL.output(other), expected)
+
+
+def test_repairing_another_instance_of_a_repaired_class_leaves_clones_of_the_first_alone():
+    model = MENDS["rescaled"](SUBCLASSED.build())
+    other = type(model)()
+    other.build((None, 8))
+    repair(other, ["last"])
+    assert is_right(keras.models.clone_model(model)(X))
+
+
+def after_its_line(message, **scope):
+    [line] = re.findall("`([^`]+)`", message)
+    exec(line, {"halfstep": halfstep}, scope)
+    return scope[line.partition(" ")[0]]
+
+
+@each_mend
+def test_copying_weights_layer_by_layer_is_told_of(mend):
+    model, other = mend(sequential()), sequential()
+    assert not told(other.get_layer("second").get_weights)
+    [message] = told(model.get_layer("second").get_weights)
+    assert is_right(after_its_line(message, model=model, other=other)(X))
+
+
+def nested():
+    return keras.Sequential([keras.Input((8,)), sequential()])
+
+
+@each_mend
+@pytest.mark.backends("torch")
+def test_a_state_dict_is_told_of_once(mend):
+    import torch
+
+    assert not told(nested().state_dict)
+    model = mend(nested())
+    for owner in (model, torch.nn.Sequential(model)):
+        [message] = told(owner.state_dict)
+        assert is_right(after_its_line(message, model=nested())(X))
+
+
+@each_mend
+@pytest.mark.backends("tensorflow")
+def test_a_tensorflow_checkpoint_is_told_of_once(mend, tmp_path):
+    import tensorflow as tf
+
+    def manager(checkpoint):
+        return tf.train.CheckpointManager(checkpoint, tmp_path, max_to_keep=1)
+
+    plain = nested()
+    assert not told(manager(tf.train.Checkpoint(model=plain)).save)
+    model = mend(nested())
+    for checkpoint in (tf.train.Checkpoint(model=model), tf.train.Checkpoint(model)):
+        [message] = told(manager(checkpoint).save)
+        assert is_right(after_its_line(message, model=nested())(X))
+
+
+@pytest.mark.parametrize("places", [[], {"second": 1}, None])
+def test_malformed_places_are_refused(places, tmp_path):
+    MENDS["float32"](sequential()).save_weights(tmp_path / "model.weights.h5")
+    with h5py.File(tmp_path / "model.weights.h5", "r+") as file:
+        group = file["halfstep_plan/vars"]
+        del group["places"]
+        group["places"] = records.to_bytes({"version": 1, "places": places})
+    with pytest.raises(ValueError, match="`places` must be an object of strings"):
+        sequential().load_weights(tmp_path / "model.weights.h5")
 
 
 @pytest.mark.costly("jax", "tensorflow")

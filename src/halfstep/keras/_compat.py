@@ -5,6 +5,7 @@ Nothing in `keras.src` is imported until it is needed, so that a move breaks onl
 """
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import inspect
@@ -226,10 +227,14 @@ def is_training() -> bool:
 
 
 def is_called_by_framework() -> bool:
-    """Whether the nearest caller outside halfstep is Keras or one of its backends."""
+    """Whether the nearest caller outside halfstep is Keras or one of its backends.
+
+    A PyTorch module that asks the modules in it only passes on its own caller's request.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "halfstep":
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package != "halfstep" and module != "torch.nn.modules.module":
             return package in _FRAMEWORKS
     return False
 
@@ -469,38 +474,83 @@ def _saving_lib() -> Any:
     return importlib.import_module("keras.src.saving.saving_lib")
 
 
-def after_saving_weights(listener: Callable[[Model, Any, bool], None]) -> None:
+Places: TypeAlias = dict[int, str]
+"""Where in a weights file each object is written or read, by the object's `id`."""
+
+
+@contextlib.contextmanager
+def _places_of_file(current: contextvars.ContextVar[Places], path: str) -> Iterator[Places]:
+    """Keras's recursion shares one table, which begins at the file's outermost object."""
+    places = current.get({}) if path else {}
+    token = current.set(places)
+    try:
+        yield places
+    finally:
+        current.reset(token)
+
+
+def after_saving_weights(listener: Callable[[Model, Any, bool, Places], None]) -> None:
     """Patch the writing of all weights files, for good, those in `.keras` files included.
 
-    The listener gets the outermost model, the open file, and whether a config is saved too.
+    The listener gets the outermost model, the open file, whether a config is saved too, and the
+    places of what was written.
     """
+    current = contextvars.ContextVar[Places]("saved_places")
 
     def save(original: Method, saveable: object, *args: Any, **kwargs: Any) -> None:
-        original(saveable, *args, **kwargs)
         given = dict(zip(_STATE_PARAMETERS, args, strict=False)) | kwargs
         file = given["weights_store"]
-        if isinstance(saveable, Model) and file is not None and given["inner_path"] == "":
-            listener(saveable, file, given["assets_store"] is not None)
+        path = given["inner_path"]
+        with _places_of_file(current, path) as places:
+            if id(saveable) not in (kwargs.get("visited_saveables") or ()):
+                places[id(saveable)] = path
+            original(saveable, *args, **kwargs)
+        if isinstance(saveable, Model) and file is not None and path == "":
+            listener(saveable, file, given["assets_store"] is not None, places)
 
     wrap_everywhere(_saving_lib(), "_save_state", save)
 
 
-def after_loading_weights(listener: Callable[[Model, Any, str], None]) -> None:
+def after_loading_weights(listener: Callable[[Model, Any, str, Places], None]) -> None:
     """Patch the reading of all weights files, for good.
 
-    The listener gets each model that was loaded, the open file, and the model's path in it.
+    The listener gets each model that was loaded, the open file, the model's path in it, and the
+    places of what has been read.
     """
+    current = contextvars.ContextVar[Places]("loaded_places")
 
     def load(original: Method, saveable: object, *args: Any, **kwargs: Any) -> None:
-        is_new = id(saveable) not in (kwargs.get("visited_saveables") or ())
-        original(saveable, *args, **kwargs)
-        will_raise = kwargs.get("failed_saveables") and not kwargs.get("skip_mismatch")
         given = dict(zip(_STATE_PARAMETERS, args, strict=False)) | kwargs
         file = given["weights_store"]
+        path = given["inner_path"]
+        is_new = id(saveable) not in (kwargs.get("visited_saveables") or ())
+        with _places_of_file(current, path) as places:
+            original(saveable, *args, **kwargs)
+        # Keras tries an object that failed again, under each other attribute that holds it.
+        has_loaded = id(saveable) in (kwargs.get("visited_saveables") or ())
+        if is_new and (has_loaded or id(saveable) not in places):
+            places[id(saveable)] = path
+        will_raise = kwargs.get("failed_saveables") and not kwargs.get("skip_mismatch")
         if isinstance(saveable, Model) and file is not None and is_new and not will_raise:
-            listener(saveable, file, given["inner_path"])
+            listener(saveable, file, path, places)
 
     wrap_everywhere(_saving_lib(), "_load_state", load)
+
+
+def after_tensorflow_checkpoint(listener: Callable[[list[Model]], None]) -> None:
+    """Patch the writing of a `tf.train.Checkpoint`, for good. The listener gets its models.
+
+    A `CheckpointManager` calls none of the checkpoint's public methods.
+    """
+    import tensorflow as tf
+
+    def write(original: Method, checkpoint: object, *args: Any, **kwargs: Any) -> object:
+        result = original(checkpoint, *args, **kwargs)
+        held = tf.train.TrackableView(checkpoint).descendants()
+        listener([each for each in held if isinstance(each, Model)])
+        return result
+
+    wrap_everywhere(tf.train.Checkpoint, "_write", write)
 
 
 def around_saving_legacy_file(hook: Method) -> None:

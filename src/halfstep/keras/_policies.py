@@ -167,10 +167,21 @@ def computes_in_float16(model: keras.Layer) -> bool:
 
 def uses_float16(model: keras.Layer) -> bool:
     """Whether any layer computes in float16, or did until it was given a treatment."""
-    return any(
-        layer.compute_dtype == "float16" or _treatments.of(layer) != Treatment.AS_IT_IS
-        for layer in _compat.all_layers(model)
-    )
+    return any(map(is_float16_or_treated, _compat.all_layers(model)))
+
+
+def weights_use_float16(model: keras.Layer) -> bool:
+    """As `uses_float16`, of the layers that have weights.
+
+    A model that is asked for another dtype often leaves its other layers to the global policy.
+    """
+    layers = filter(_compat.own_weights, _compat.all_layers(model))
+    return any(map(is_float16_or_treated, layers))
+
+
+def is_float16_or_treated(layer: keras.Layer) -> bool:
+    """Whether this one layer computes in float16, or did until it was given a treatment."""
+    return layer.compute_dtype == "float16" or _treatments.of(layer) != Treatment.AS_IT_IS
 
 
 def use_float16(model: keras.Layer, treatments: Mapping[str, Treatment]) -> None:

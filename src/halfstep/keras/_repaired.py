@@ -80,10 +80,17 @@ def _from_plain_config(repaired_class: Any, config: formats.Stored) -> keras.Lay
     layer = _original_class(repaired_class).from_config(config)
     repair = repaired_class.halfstep_repair
     _create_sublayers(layer, repair)
+    if "dtype" in config and _has_left_float16(layer):
+        return layer
     if len(_layers.structure(layer)) == len(repair.precision):
         return _restored(layer, repair)
     warnings.warn(f"{layer.name!r} has other layers now, so it is not repaired.", stacklevel=3)
     return layer
+
+
+def _has_left_float16(layer: keras.Layer) -> bool:
+    """As when a config is given another dtype, to make a float32 reference."""
+    return not _policies.is_float16_or_treated(layer) and not _policies.weights_use_float16(layer)
 
 
 def _restored(layer: keras.Layer, repair: _Repair) -> keras.Layer:
@@ -114,8 +121,9 @@ def _create_sublayers(layer: keras.Layer, repair: _Repair) -> None:
 
 def remember_precision(layer: keras.Layer) -> None:
     """Have the dtypes that are in the layer now survive saving, copying and cloning."""
-    if not has_repaired_class(layer):
-        _compat.set_class(layer, _repaired_subclass(type(layer)))
+    original = _original_class(type(layer)) if has_repaired_class(layer) else type(layer)
+    # Always a new class, since `type(layer)(...)` makes other layers of the one that it has.
+    _compat.set_class(layer, _repaired_subclass(original))
     type(layer).halfstep_repair = _Repair(layer.get_build_config(), _policies.get_precision(layer))
 
 

@@ -43,6 +43,15 @@ def mark(stored: object) -> tuple[Treatment, str]:
     return Treatment[content["treatment"].upper()], content["variable_dtype"]
 
 
+def places(stored: object) -> dict[str, str]:
+    """Where a weights file holds each layer, by the layer's path in the plan."""
+    stored_format = formats.KERAS_PLACES
+    table = _content(stored_format, stored).get("places")
+    if not isinstance(table, dict) or not all(isinstance(each, str) for each in table.values()):
+        raise _malformed(stored_format, "`places` must be an object of strings", table)
+    return table
+
+
 def repaired_layer(stored: formats.Stored) -> dict[str, Any]:
     """The content of a repaired layer's config."""
     stored_format = formats.KERAS_REPAIRED_LAYER

@@ -1,6 +1,8 @@
 """Tells the user, as a repaired Keras model is saved, what it takes to load it repaired."""
 
+import contextlib
 import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -24,6 +26,15 @@ def _tell(model: keras.Model, advice: str) -> None:
         carrying.tell_of_saving(type(model).__name__, advice)
 
 
+@contextlib.contextmanager
+def _already_told() -> Iterator[None]:
+    token = _is_told.set(True)
+    try:
+        yield
+    finally:
+        _is_told.reset(token)
+
+
 def _is_repaired(model: keras.Model) -> bool:
     return bool(_precision.current_plan(model).layers)
 
@@ -45,7 +56,9 @@ def tell_of_values(model: keras.Model) -> None:
 # Keras's files
 
 
-def _on_saving_weights(model: keras.Model, file: object, has_config: bool) -> None:
+def _on_saving_weights(
+    model: keras.Model, file: object, has_config: bool, places: _compat.Places
+) -> None:
     if not _is_repaired(model) or _compat.is_called_from("copy"):
         return
     if not has_config or not _is_safe_without_halfstep(model):
@@ -99,6 +112,39 @@ def _get_state_tree(method: Method, model: keras.Model, /, *args: Any, **kwargs:
     return method(model, *args, **kwargs)
 
 
+def _get_layers_weights(method: Method, layer: keras.Layer) -> object:
+    """A layer does not know its model, so the line cannot hold the plan."""
+    if not _compat.is_called_by_framework() and any(map(_is_treated, _compat.all_layers(layer))):
+        carrying.tell_of_saving(
+            "layer",
+            "If you give them to another model, call "
+            "`other = halfstep.repair(other, halfstep.plan_of(model))` too.",
+        )
+    return method(layer)
+
+
+# The backends' own files
+
+
+def _state_dict(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> object:
+    """PyTorch asks the models inside this one in turn, and this one's plan includes theirs."""
+    if not _compat.is_called_by_framework():
+        tell_of_values(model)
+    with _already_told():
+        return method(model, *args, **kwargs)
+
+
+def _on_tensorflow_checkpoint(models: list[keras.Model]) -> None:
+    """The outer models come first. A `Sequential` also holds a second model of its layers."""
+    seen: set[int] = set()
+    for model in models:
+        inside = set(map(id, _compat.sublayers(model)))
+        is_covered = id(model) in seen or (bool(inside) and inside <= seen)
+        seen.update(map(id, _compat.all_layers(model)))
+        if not is_covered and _is_repaired(model):
+            _tell(model, f"Nor does this checkpoint, so {_by_hand(model)}.")
+
+
 # keras-hub's files
 
 
@@ -107,12 +153,8 @@ def _save_to_preset(method: Method, model: keras.Model, /, *args: Any, **kwargs:
     if _is_repaired(model):
         is_whole = _is_all_in_weights_files(model)
         _tell(model, _IMPORT if is_whole else f"Nor does all of a preset, so {_by_hand(model)}.")
-    token = _is_told.set(True)
-    try:
-        with _repaired.original_classes(model):
-            return method(model, *args, **kwargs)
-    finally:
-        _is_told.reset(token)
+    with _already_told(), _repaired.original_classes(model):
+        return method(model, *args, **kwargs)
 
 
 def _is_all_in_weights_files(model: keras.Model) -> bool:
@@ -144,6 +186,11 @@ _compat.around_saving_legacy_file(_save_without_plan)
 _patching.wrap_everywhere(keras.Model, "to_json", _to_json)
 _patching.wrap_everywhere(keras.Model, "get_weights", _get_weights)
 _patching.wrap_everywhere(keras.Model, "get_state_tree", _get_state_tree)
+_patching.wrap_everywhere(keras.Layer, "get_weights", _get_layers_weights)
+if keras.backend.backend() == "torch":
+    _patching.wrap_everywhere(keras.Model, "state_dict", _state_dict)
+if keras.backend.backend() == "tensorflow":
+    _compat.after_tensorflow_checkpoint(_on_tensorflow_checkpoint)
 _hub.hook_methods(
     {
         "save_to_preset": _save_to_preset,

@@ -153,6 +153,21 @@ def by_state_tree(model, _):
     return other
 
 
+def by_backends_checkpoint(model, folder):
+    """JAX has none but the state tree."""
+    other = FUNCTIONAL.build()
+    if keras.backend.backend() == "torch":
+        other.load_state_dict(model.state_dict())
+    elif keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        file = tf.train.Checkpoint(model=model).save(folder / "checkpoint")
+        tf.train.Checkpoint(model=other).restore(file).expect_partial()
+    else:
+        return by_state_tree(model, folder)
+    return other
+
+
 def remade(make):
     """The initializers have seeds, so a new model has the same weights."""
 
@@ -314,5 +329,11 @@ WAYS = [
     Way("A legacy `.h5` file", FUNCTIONAL, saving("m.h5"), loading("m.h5"), line=0),
     Way("`get_weights` and `set_weights`", SUBCLASSED, save_arrays, load_arrays, line=0),
     Way("`get_state_tree`, and Orbax checkpoints of it", FUNCTIONAL, by_state_tree, line=0),
+    Way(
+        "The backend's own checkpoint: `state_dict` or `tf.train.Checkpoint`",
+        FUNCTIONAL,
+        by_backends_checkpoint,
+        line=0,
+    ),
     Way("`export`", FUNCTIONAL, export, serve),
 ]
