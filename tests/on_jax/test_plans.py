@@ -233,6 +233,32 @@ def test_a_copy_that_is_not_run_does_not_excuse_a_missing_layer():
         jax.jit(repair(from_leaves, SECOND))(jax.tree.leaves(PARAMS), X)
 
 
+class NetWithLoss(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return jnp.mean(Net(name="net")(x) ** 2)
+
+
+def test_a_plan_fits_a_linen_module_that_is_served_without_its_parent():
+    variables = {"params": {"net": VARIABLES["params"]}}
+    trainer = new_trainer(NetWithLoss().apply, variables, heal=True)
+    with pytest.warns(RuntimeWarning, match="halfstep repaired the model"):
+        trainer.step(X)
+    served = repair(Net().apply, plan_of(trainer))
+    assert_close(served(VARIABLES, X), predict(PARAMS, X))
+
+
+@pytest.mark.parametrize("name", ["loss/dot_general", "NetWithLoss/net/second/dot_general"])
+def test_a_model_that_ran_inside_the_scope_of_a_loss_is_missed(name):
+    with pytest.warns(RuntimeWarning, match=f"has no layer '{name}'"):
+        repair(predict, [name])(PARAMS, X)
+
+
+@pytest.mark.parametrize("name", ["loss/dot_general", "loss/critic/Dense_0/dot_general"])
+def test_the_products_of_a_loss_are_not_missed_in_a_model_with_scopes(name):
+    assert repair(Net().apply, [name])(VARIABLES, X).shape == X.shape
+
+
 def test_a_norm_that_casts_its_statistics_reads_them_whole():
     def make(dtype):
         rngs = nnx.Rngs(0)

@@ -18,6 +18,8 @@ _METHOD = re.compile(r"(\w+)\.\w+")
 # Scopes that a function for evaluation is expected to lack.
 _ONLY_IN_TRAINING = re.compile(r"\w*(loss|dropout)(_\d+)?", re.IGNORECASE)
 
+_LOSS = re.compile(r"\w*loss(_\d+)?", re.IGNORECASE)
+
 _Parts = tuple[str, ...]
 
 
@@ -52,16 +54,20 @@ class Fitted:
             return [name for name in same if name.endswith(layer.rpartition("/")[2])]
         if same:
             return same
-        return [name for name, parts in self._scoped_names.items() if _end_alike(parts, wanted)]
+        alike = [name for name, parts in self._scoped_names.items() if _end_alike(parts, wanted)]
+        if alike:
+            return alike
+        return [name for name, parts in self._scoped_names.items() if _was_a_child(parts, wanted)]
 
     def check(self, names_met: set[str]) -> None:
         """Warn of a layer that the function should have, and lacks. Raise if it lacks them all."""
         absent = [layer for layer in self._layers if not self._was_met(layer, names_met)]
         expected = [layer for layer in absent if not _is_only_in_training(layer)]
-        if not expected:
+        doubtful = [layer for layer in absent if self._may_be_the_model_in_a_loss(layer)]
+        if not expected and not doubtful:
             return
         is_read = _weight_names.whether_each_is_read(self._traced)
-        missing = [layer for layer in expected if not self._is_idle(layer, is_read)]
+        missing = [layer for layer in expected + doubtful if not self._is_idle(layer, is_read)]
         if not missing:
             return
         message = f"This function has no layer {missing[0]!r} to keep in float32."
@@ -71,6 +77,13 @@ class Fitted:
         if len(absent) == len(self._layers) and missing == expected:
             raise ValueError(message)
         warnings.warn(message, RuntimeWarning, stacklevel=4)  # The layer may run only in training.
+
+    def _may_be_the_model_in_a_loss(self, layer: str) -> bool:
+        """Whether it is a product in a loss's scope, which this function may run with no scope."""
+        *scopes, operation = layer.split("/")
+        if operation not in _operations.PRODUCTS or not any(map(_LOSS.fullmatch, scopes)):
+            return False
+        return _has_product_outside_all_scopes(self._traced.closed.jaxpr)
 
     def _was_met(self, layer: str, names_met: set[str]) -> bool:
         return layer in names_met or not names_met.isdisjoint(self._other_names[layer])
@@ -129,6 +142,27 @@ def _end_alike(one: _Parts, other: _Parts) -> bool:
     """Whether one is the other inside more scopes. A single part would match by chance."""
     length = min(len(one), len(other))
     return length > 1 and one[-length:] == other[-length:]
+
+
+def _was_a_child(here: _Parts, wanted: _Parts) -> bool:
+    """Whether it is the wanted layer, in a Linen module that is run without its parent.
+
+    On its own, a module's scope is named for its class, and not as its parent named it.
+    """
+    root, *inside = here
+    if not inside or _is_operation(inside[0]) or root in wanted or len(wanted) <= len(here):
+        return False
+    return list(wanted[-len(inside) :]) == inside
+
+
+def _has_product_outside_all_scopes(jaxpr: core.Jaxpr) -> bool:
+    for eqn in jaxpr.eqns:
+        if not all(map(SUBSCRIPTS.fullmatch, layer_scopes(eqn))):
+            continue
+        bodies = _compat.jaxprs_in(eqn)
+        if _operations.is_product(eqn) or any(map(_has_product_outside_all_scopes, bodies)):
+            return True
+    return False
 
 
 def _is_operation(part: str) -> bool:
