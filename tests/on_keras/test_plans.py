@@ -463,6 +463,14 @@ def test_a_plan_in_a_stored_weights_file():
     assert error(FUNCTIONAL.output(model), FUNCTIONAL.output(reference)) < 0.01
 
 
+def test_the_places_in_a_stored_weights_file():
+    """It is of a `Sequential` model with automatic names, so its structure would not match."""
+    model = FUNCTIONAL.build()
+    model.load_weights(FIXTURES / "with_places_v1.weights.h5")
+    assert plan_of(model).layers == ("second", "norm")
+    assert as_float32_gives(model, FUNCTIONAL.make)
+
+
 @needs("keras", "3.16", "Keras cannot load a model from an Orbax checkpoint")
 @pytest.mark.backends("jax")
 @pytest.mark.costly
