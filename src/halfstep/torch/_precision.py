@@ -15,8 +15,8 @@ from halfstep.diagnosis.trace import ROOT
 from halfstep.integrations import bitsandbytes, offloading
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _compat, _layers, _plans, _repair, _saving
+from halfstep.torch._forwards import AutocastForward, NormForward
 from halfstep.torch._halves import HALVES, is_half
-from halfstep.torch._repair import AutocastForward, NormForward
 
 _FUSED_PATH = ("activation_relu_or_gelu", "use_nested_tensor")
 
