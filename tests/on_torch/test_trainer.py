@@ -173,11 +173,17 @@ def test_a_compiled_model_heals_and_bad_data_costs_one_more_pass():
 @pytest.mark.parametrize("name", lost_runs.SCENARIOS)
 @pytest.mark.costly
 def test_a_run_that_stock_float16_loses_ends_like_float32(name):
-    full, stock, healed = (
-        lost_runs.train(lost_runs.SCENARIOS[name], way, 0) for way in ("float32", "stock", "healed")
-    )
-    assert (healed.skipped, 1 <= len(healed.repairs) <= 3) == (0, True)
-    assert healed.loss < min(full.loss + 0.15, stock.loss - 0.5)  # Seeds differ by up to 0.1.
+    """One run's last loss is a matter of chance in float32 too, so this compares medians."""
+
+    def runs(way, seeds):
+        return [lost_runs.train(lost_runs.SCENARIOS[name], way, seed) for seed in range(seeds)]
+
+    full, healed = runs("float32", 15), runs("healed", 15)
+    [stock] = runs("stock", 1)
+    for run in healed:
+        assert (run.skipped, 1 <= len(run.repairs) <= 3) == (0, True)
+        assert run.loss < stock.loss - 0.5
+    assert np.median([run.loss for run in healed]) < np.median([run.loss for run in full]) + 0.08
 
 
 class Quantized(nn.Module):
