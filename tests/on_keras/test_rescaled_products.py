@@ -72,6 +72,10 @@ NEW_ON_PYTORCH = pytest.mark.skipif(
     BACKEND == "torch" and not at_least("keras", "3.16"),
     reason="Keras itself raises for these arguments on PyTorch",
 )
+NEW_ON_TENSORFLOW = pytest.mark.skipif(
+    BACKEND == "tensorflow" and not at_least("keras", "3.16"),
+    reason="Keras itself raises for this in float16 on TensorFlow",
+)
 
 
 def costly(*case):
@@ -118,7 +122,12 @@ MORE_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", [*LAYERS, *map(costly, MORE_LAYERS)])
+def costly_layer(name):
+    marks = [COSTLY, NEW_ON_TENSORFLOW] if name == "channels first" else [COSTLY]
+    return pytest.param(name, marks=marks)
+
+
+@pytest.mark.parametrize("name", [*LAYERS, *map(costly_layer, MORE_LAYERS)])
 def test_the_layers_of_keras(name):
     make, shape = (LAYERS | MORE_LAYERS)[name]
     layer = make()
@@ -212,7 +221,7 @@ MASK = np.random.default_rng(0).random((2, 1, 3, 5)) < 0.7
 @pytest.mark.parametrize(
     ("key_heads", "options"),
     [
-        pytest.param(2, {"mask": MASK}, marks=NEW_ON_PYTORCH),
+        pytest.param(2, {"mask": MASK}, marks=[NEW_ON_PYTORCH, NEW_ON_TENSORFLOW]),
         costly(4, {"mask": MASK}),
         costly(4, {"is_causal": True, "scale": 0.3}),
         pytest.param(
