@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.versions import needs
 from support.ways import COLUMNS, cells
 
 MANUAL = Path(__file__).parents[2] / "docs/saving.md"
@@ -19,6 +20,9 @@ GROUPS = {
     "on_lightning": ("Lightning", [pytest.mark.costly]),
     "on_keras": ("Keras", [pytest.mark.keras, pytest.mark.costly]),
     "on_keras_hub": ("keras-hub", [pytest.mark.keras, pytest.mark.costly]),
+}
+MARKS_OF_ROWS = {
+    "`torch.export.save`": [needs("torch", "2.7", "it cannot save autocast before it")]
 }
 OPTIONAL = {"on_keras_hub": "keras_hub"}
 
@@ -57,7 +61,7 @@ def distance(actual, expected):
 @pytest.mark.parametrize(
     ("group", "title"),
     [
-        pytest.param(group, title, marks=marks_of(group))
+        pytest.param(group, title, marks=[*marks_of(group), *MARKS_OF_ROWS.get(title, [])])
         for group, (heading, _) in GROUPS.items()
         for title in rows_in_manual(heading)
     ],

@@ -67,6 +67,7 @@ def test_ranks_with_uneven_inputs_finish_in_the_same_state(torch_ranks):
     assert first[:3] == [128, 3, 1]
 
 
+@needs("torch", "2.13", "an older release may hide its collectives from function modes")
 def test_a_collective_in_a_rescaled_module_fills_a_float16_buffer(torch_ranks):
     assert [rank["collective"] for rank in torch_ranks] == [[1, 2], [1, 2]]
 

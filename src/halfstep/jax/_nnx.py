@@ -119,7 +119,7 @@ def _attributes_of(module: PyTree) -> dict[str, _Contents]:
     return {
         name: _Contents.of_attribute(value)
         for name, value in vars(module).items()
-        if not name.startswith(_BOOKKEEPING_PREFIX)
+        if not str(name).startswith(_BOOKKEEPING_PREFIX)  # An older Flax numbers a list's items.
     }
 
 

@@ -61,7 +61,7 @@ def with_weights(weights):
 
 def load_distributed(folder):
     weights = Net().state_dict()
-    dcp.load(weights, checkpoint_id=folder / "dcp", no_dist=True)
+    dcp.load(weights, checkpoint_id=folder / "dcp")
     return with_weights(weights)
 
 
@@ -87,7 +87,8 @@ def with_checkpointing(model, _):
 
 
 def exported(model, folder):
-    torch.export.save(torch.export.export(model, (PLAIN.inputs,)), folder / "model.pt2")
+    program = torch.export.export(model, (PLAIN.inputs,), strict=False)
+    torch.export.save(program, folder / "model.pt2")
 
 
 def to_onnx(model, folder):
