@@ -89,14 +89,14 @@ def _treat(model: nn.Module, chosen: Mapping[nn.Module, Treatment]) -> None:
     root = _layers.all_modules(model)[ROOT]
     if chosen and not _repair.is_treated(root):
         # Any of these may become a model of its own, as the base does when adapters are merged.
-        for holder in filter(_holds_a_repair, _with_tables(root)):
+        for holder in filter(_is_around_a_repair, _with_tables(root)):
             vars(holder)[_compat.CONVERT] = functools.partial(_convert_and_blend, holder)
             vars(holder)[_compat.SCRIPT] = functools.partial(_repair.for_torchscript, holder)
         _autocast_unrepaired(root)
 
 
-def _holds_a_repair(module: nn.Module) -> bool:
-    return not _repair.is_treated(module) and any(map(_repair.is_treated, module.modules()))
+def _is_around_a_repair(module: nn.Module) -> bool:
+    return not _repair.is_treated(module) and _repair.holds_a_repair(module)
 
 
 def _convert_and_blend(
@@ -115,7 +115,7 @@ def _autocast_unrepaired(module: nn.Module) -> Tensor | None:
     if _casts_for_treated_child(module):
         _repair.treat(module, Treatment.RESCALED)
         return None
-    if any(map(_repair.is_treated, module.modules())):
+    if _repair.holds_a_repair(module):
         _compat.leave_fused_path(module)
     if _is_like_a_norm(module):
         own = [*module.parameters(), *module.buffers()]

@@ -60,6 +60,11 @@ def is_treated(module: nn.Module) -> bool:
     return treatment_of(module) != Treatment.AS_IT_IS
 
 
+def holds_a_repair(module: nn.Module) -> bool:
+    """Whether the module, or any inside it, is treated."""
+    return any(map(is_treated, module.modules()))
+
+
 def needs_half_precision(module: nn.Module) -> bool:
     """Whether the module is treated, and has been seen to refuse float32."""
     table, key = offloading.place_of_forward(module)

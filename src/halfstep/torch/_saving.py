@@ -25,13 +25,9 @@ def watch(model: nn.Module) -> None:
     """Watch the model, and each part that holds a repair and might be saved on its own."""
     for path, module in _layers.modules(model).items():
         is_whole_or_block = path == ROOT or not _layers.is_leaf(module)
-        if is_whole_or_block and _holds_a_repair(module):
+        if is_whole_or_block and _repair.holds_a_repair(module):
             vars(module).setdefault("state_dict", functools.partial(_state_dict, module))
             _watch_save_pretrained(module)
-
-
-def _holds_a_repair(module: nn.Module) -> bool:
-    return any(map(_repair.is_treated, module.modules()))
 
 
 def _watch_save_pretrained(module: nn.Module) -> None:
@@ -43,7 +39,7 @@ def _watch_new_peft_model(parent: nn.Module, name: str, child: nn.Module | None)
     """PEFT is wrapping a model, which may be repaired, or loading adapters that have a plan."""
     if child is None or not peft.wraps_in_its_model(parent, name):
         return
-    if _plans.hand_to_base(child) or _holds_a_repair(child):
+    if _plans.hand_to_base(child) or _repair.holds_a_repair(child):
         _watch_save_pretrained(parent)
 
 

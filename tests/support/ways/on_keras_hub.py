@@ -6,8 +6,8 @@ import keras
 import keras_hub
 import numpy as np
 
-from support.ways import Subject, Way
-from support.ways.on_keras import loading, saving, under, with_halfstep
+from support.ways import Way
+from support.ways.on_keras import Functional, loading, saving, under, with_halfstep
 
 IDS = np.random.default_rng(0).integers(1, 50, (2, 8))
 X = {"token_ids": IDS, "padding_mask": np.ones((2, 8), bool)}
@@ -42,21 +42,14 @@ def causal_lm(backbone):
     return task
 
 
-class Backbone(Subject):
+class Backbone(Functional):
     layers = ("decoder_block_0", "final_normalization")
 
     def make(self):
         return gemma()
 
-    def build(self, policy="mixed_float16"):
-        with under(policy):
-            return self.make()
-
     def output(self, model):
         return np.float32(keras.ops.convert_to_numpy(model(X)))
-
-    def expected(self):
-        return self.output(self.build("float32"))
 
 
 class CausalLM(Backbone):
