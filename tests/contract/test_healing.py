@@ -98,14 +98,15 @@ def test_an_overflow_of_the_gradients_is_only_retried(start):
 
 
 @whole_step
-def test_with_no_plan_the_step_is_taken_in_float32_and_that_is_told(start):
+def test_with_no_plan_the_whole_model_is_rescaled_and_that_is_told(start, caplog):
     """The scale may not go low enough, and no layer is to blame for that."""
     batches = [batch(i) for i in range(6)]
     run = start(Fixed(2.0**20), heal=True)
     _, [message] = told(run, batches)
-    assert_moved_like(run.weights(), problem.train(batches), 1e-5)
-    assert (run.status().healed_steps, run.status().scale) == (6, 2.0**20)
-    assert "no plan" in message
+    assert_moved_like(run.weights(), problem.train(batches))
+    assert (run.status().healed_steps, run.status().scale) == (1, 2.0**20)
+    assert re.search("Step 1: halfstep repaired.*no plan.*halfstep.full_range", message)
+    assert "Step 1 has failed. The model is being diagnosed, which can take minutes" in caplog.text
 
 
 @whole_step

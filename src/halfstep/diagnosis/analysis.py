@@ -128,7 +128,7 @@ class Analysis:
 
     def _explain_float32_failure(self, reference: ReferenceRun) -> None:
         """Add the finding for a reference run that is not finite."""
-        self._findings.extend(screening.check_inputs(self._probe.inputs(reference.batch)))
+        self._findings.extend(screening.check_inputs(self._probe, reference.batch))
         if self._findings:
             return
         trace = reference.full

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from halfstep.diagnosis import copies
 from halfstep.diagnosis.backward import Window
 from halfstep.diagnosis.comparison import TraceComparison
 from halfstep.diagnosis.cures import Cures
@@ -43,8 +44,9 @@ def make_report(
     in_float32 = [trace for trace in references if trace.training == probe.has_loss]
     before = _in_main_mode(probe, unrepaired)
     after = _in_main_mode(probe, repaired)
-    plan = Cures(probe).shortest(repaired.plan) if repaired else set()
-    rescaled = repaired.rescaled if repaired else frozenset()
+    idle = copies.counterparts(probe.layers, references) if probe.has_structure else {}
+    plan = Cures(probe).shortest(copies.with_copies(repaired.plan if repaired else (), idle))
+    rescaled = copies.with_copies(repaired.rescaled if repaired else (), idle) & plan
     order = _forward_order(probe.layers, in_float32)
 
     drifts = [comparison.drift for comparison in after if comparison.drift.comparable]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from halfstep.diagnosis.findings import FIXES, TITLES, Finding
 from halfstep.diagnosis.plan import Plan, Structure
 
-_IMPRECISE = 0.1  # A model in which nothing fails is not called healthy from this error on.
+IMPRECISE = 0.1  # A model in which nothing fails is not called healthy from this error on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Result:
     def _verdict_without_findings(self) -> str:
         if self.float16_share == 0:
             return "Nothing was found, but no product in this model runs in float16."
-        if self._error > _IMPRECISE:
+        if self._error > IMPRECISE:
             what = "gradients" if self.gradient_error else "outputs"
             return (
                 f"No layer fails, but rounding adds up: {what} are {self._error:.0%} from "
@@ -140,7 +140,7 @@ class Result:
         return "Healthy: this model fits float16 on this data."
 
     def _fix_without_findings(self) -> str:
-        if self._error > _IMPRECISE:
+        if self._error > IMPRECISE:
             return (
                 "The error builds up across the model, and no small set of float32 layers was "
                 "found that removes it. The model magnifies any rounding, as BatchNorm does on "

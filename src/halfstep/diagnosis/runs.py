@@ -39,13 +39,25 @@ class Runs:
         self.repeatable = True
         self._progress = progress
 
-    def reference(self, batch: Batch, training: bool, watching: bool = True) -> ReferenceRun:
-        """Run a batch in float32. Unless `watching`, nothing is recorded of the layers."""
+    def reference(
+        self, batch: Batch, training: bool, watching: bool = True, stand_in: Plan | None = None
+    ) -> ReferenceRun:
+        """Run a batch in float32, or under a plan that stands in for that.
+
+        Unless `watching`, nothing is recorded of the layers.
+        """
         trace = self._new_trace("float32", training)
         trace.watching = watching
         reference = ReferenceRun(batch, trace, self.bookmark())
-        self._run(reference, trace, plan=None)
+        self._run(reference, trace, stand_in)
         return reference
+
+    def repeat(self, reference: ReferenceRun, plan: Plan, scale: float) -> Trace:
+        """Run the batch again in float16, and watch no layer. The model's exception comes out."""
+        trace = self._new_trace("float16", reference.full.training, scale)
+        trace.watching = False
+        self._run(reference, trace, plan)
+        return trace
 
     def compare(self, reference: ReferenceRun, plan: Plan, scale: float) -> TraceComparison:
         """Run the batch again in float16, where the model's exception is one more way to fail."""

@@ -8,18 +8,17 @@ import numpy as np
 
 from halfstep.diagnosis import blame, hints, lines
 from halfstep.diagnosis.findings import Finding
-from halfstep.diagnosis.ranges import ROUNDS_TO_ZERO, measure
-from halfstep.diagnosis.trace import Layer, Probe, Weight
+from halfstep.diagnosis.ranges import ROUNDS_TO_ZERO
+from halfstep.diagnosis.trace import Batch, Layer, Probe, Weight
 
 
-def check_inputs(arrays: list[np.ndarray]) -> Iterator[Finding]:
+def check_inputs(probe: Probe, batch: Batch) -> Iterator[Finding]:
     """Find the arrays of a batch that hold NaN, or an infinity that is not a mask."""
-    for index, array in enumerate(arrays):
-        if measure(array).broken:
-            count = np.count_nonzero(~np.isfinite(array))
-            detail = (
-                f"Array {index} of the batch, of shape {array.shape}, holds {count} NaN or inf."
-            )
+    for index, array in enumerate(probe.inputs(batch)):
+        if probe.meter.measure(array).broken:
+            count = probe.meter.count_not_finite(array)
+            shape = tuple(array.shape)
+            detail = f"Array {index} of the batch, of shape {shape}, holds {count} NaN or inf."
             yield Finding("bad_input", None, detail)
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from halfstep.core.state import Tensor
 from halfstep.diagnosis.plan import ROOT as ROOT
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.ranges import Range
+from halfstep.diagnosis.ranges import NUMPY, Range
 
 Batch: TypeAlias = Any
 """One batch, as the user's loss function takes it."""
@@ -142,7 +143,9 @@ class Trace:
     ) -> None:
         self.scale = scale
         self.training = training
-        self.watching = True  # If not, only the loss and the weights' gradients are wanted.
+        # If not, only the result, the weights' gradients and `float16_peak` are wanted.
+        self.watching = True
+        self.float16_peak = 0.0  # The largest finite value in float16, masks aside, going forward.
         self.events: list[Event] = []
         self.loss: float | None = None
         self.outputs: list[Range] = []  # Of a model that has no loss.
@@ -245,6 +248,12 @@ class Probe(abc.ABC):
     has_full_range = False
     """Whether all of it is rescaled already, so that only rounding can still do harm."""
 
+    float32_is_slow = False
+    """Whether a pass under `full_range` is much quicker than one in float32, as on a GPU."""
+
+    meter = NUMPY
+    """Measures its framework's arrays."""
+
     loss_code: object = None
     """The user's loss function."""
 
@@ -267,8 +276,8 @@ class Probe(abc.ABC):
         """Each floating-point weight or buffer."""
 
     @abc.abstractmethod
-    def inputs(self, batch: Batch) -> list[np.ndarray]:
-        """The batch's floating-point arrays."""
+    def inputs(self, batch: Batch) -> list[Tensor]:
+        """The batch's floating-point arrays, as `meter` takes them."""
 
     @abc.abstractmethod
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:

@@ -1,4 +1,4 @@
-"""`heal=True`: what the host does with a batch that no lower loss scale could save."""
+"""`heal=True`: what the host does with a batch on which float16 fails, loudly or in silence."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,17 +9,17 @@ from halfstep.core import formats, machine
 from halfstep.core.alarms import Advice
 from halfstep.core.state import HOST, State
 from halfstep.diagnosis.plan import Plan
-from halfstep.step import examination, repairing
+from halfstep.step import examination, messages, repairing
+from halfstep.step.checking import Checker
+from halfstep.step.divergence import Divergence
 from halfstep.step.engine import StepResult, scaler_logs
+from halfstep.step.messages import Messages
 from halfstep.step.repairing import Proposal
 from halfstep.step.repeatable import MOST_PIECES, RepeatableStep, in_pieces
 
 HEALED_STEPS = "healed_steps"
 
 _FLOAT32_STEPS_BEFORE_WARNING = 5
-
-# After a search that found no plan, the next ones are made after 1, 4, 16, ... float32 steps.
-_SEARCH_AFTER = frozenset({0, *(4**power for power in range(16))})
 
 _FAILS_IN_FLOAT32 = "the batch was skipped, because it fails in float32 too."
 _NO_MEMORY = "the batch was skipped, because float32 runs out of memory on it."
@@ -35,38 +35,61 @@ class Healer:
 
     def __init__(self) -> None:
         self.healed_steps = 0
-        self._unplanned = 0  # Steps that were applied in float32 since the last repair.
-        self._pieces = 1  # Of each micro-batch, for the repaired model to fit in memory.
-        self._told: set[str] = set()
-        self._messages: list[str] = []
+        self.told = Messages()
+        self.start_on_another_model()
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         """Read a pickle. The second release kept a copy of the plan, and the count elsewhere."""
+        Healer.__init__(self)
         if "plan" in stored:
-            del stored["plan"]
-            stored["healed_steps"] = getattr(stored.pop("_watch"), "healed_steps", 0)
-            stored["_messages"] = []
-        vars(self).update(stored)
+            stored["healed_steps"] = getattr(stored["_watch"], "healed_steps", 0)
+        vars(self).update({name: stored[name] for name in vars(self) if name in stored})
 
     def start_on_another_model(self) -> None:
         """Forget what was learnt of an earlier model."""
-        self._unplanned = 0
-        self._pieces = 1
+        self._unplanned = 0  # Steps that were applied in float32 since the last repair.
+        self._pieces = 1  # Of each micro-batch, for the repaired model to fit in memory.
+        self._checker = Checker(self.told)
+        self._divergence = Divergence()
 
-    def take_messages(self) -> list[str]:
-        """What the user has yet to be told."""
-        messages = self._messages
-        self._messages = []
-        return messages
+    def check_next(self) -> None:
+        """The weights may have been replaced, so compare the next step with float32."""
+        self._checker.check_next()
+        self._divergence = Divergence()
 
     def step(self, step: RepeatableStep, advice: Advice) -> StepResult:
         """Train on the step's batch, unless float32 cannot either."""
-        result = self._first_attempt(step)
-        if not result.applied:
-            result = self._recover_or_undo(step, advice) or result
-            logs = result.logs | scaler_logs(step.read_state())
-            result = result._replace(logs=logs)
+        healed_before = self.healed_steps
+        if self._checker.is_due():
+            self._check(step)
+        try:
+            result = self._first_attempt(step)
+        except Exception as error:  # The user's code may raise anything.
+            healed = self._recover_from(error, step, advice)
+            if healed is None:
+                raise
+            result = _with_scaler_logs(healed, step)
+        else:
+            if not result.applied:
+                result = _with_scaler_logs(self._recover_or_undo(step, advice) or result, step)
+        self.healed_steps = min(self.healed_steps, healed_before + 1)
         return result._replace(logs=result.logs | {HEALED_STEPS: self.healed_steps})
+
+    def _check(self, step: RepeatableStep) -> None:
+        """Before the step is applied, repair what is wrong but finite, or is about to overflow."""
+        state = step.read_state()
+        with step.at_start():
+            number = state.applied + state.skipped
+            found = self._checker.measure(step, state.scale, self._pieces, number)
+            self._divergence.note_start(step, found.loss)
+            if not self._checker.is_alarming(found.gap) or self._is_diverging(step, found.loss):
+                return
+            proposal = self._checker.find_repair(step, found, state.scale)
+        if proposal is not None:
+            step.start_over()
+            step.repair(proposal.plan)
+            self.healed_steps += 1
+            self._tell_of_repair(step, proposal)
 
     def _first_attempt(self, step: RepeatableStep) -> StepResult:
         """Repairs take memory, which smaller pieces make up for."""
@@ -94,8 +117,31 @@ class Healer:
             self.healed_steps += 1
         return result
 
+    def _recover_from(
+        self, error: Exception, step: RepeatableStep, advice: Advice
+    ) -> StepResult | None:
+        """The result of a step that has raised this, if float16 was the cause."""
+        if not (step.can_go_on_after(error) and examination.could_be_healed(error, step)):
+            return None
+        before = step.read_state()
+        step.rewind()
+        pieces = examination.pieces_if_only_float16_raises(step)
+        step.rewind()
+        if pieces is None:
+            return None
+        result = None
+        try:
+            result = self._mend(step, before, pieces, advice)
+        finally:
+            if result is None:
+                step.rewind()
+                step.write_state(before)
+        if result is not None:
+            self.healed_steps += 1
+        return result
+
     def _recover(self, step: RepeatableStep, before: State, advice: Advice) -> StepResult | None:
-        """Try ever costlier remedies. `before` is the scaler's state without the skip."""
+        """Ask float32 first. `before` is the scaler's state without the skip."""
         check = examination.check_in_float32(step, self._pieces)
         step.rewind()
         if check.failure:
@@ -103,21 +149,39 @@ class Healer:
             return None
         if check.error:
             self._tell_of_error("check the batch in float32", check.error, advice)
-        proposal = self._search(step, check.pieces, advice)
-        if proposal is not None:
-            result = self._attempt_repaired(step, before, proposal)
-            if result is not None:
-                return result
-        return self._attempt_in_float32(step, before, check.pieces, advice)
+        if self._is_diverging(step, check.loss):
+            return self._attempt_in_float32(step, before, check.pieces)
+        return self._mend(step, before, check.pieces, advice)
 
-    def _search(self, step: RepeatableStep, pieces: int, advice: Advice) -> Proposal | None:
-        if self._unplanned not in _SEARCH_AFTER:
-            return None
-        diagnoses = examination.diagnose(step, pieces)
-        step.rewind()
-        if diagnoses.error:
-            self._tell_of_error("diagnose the batch", diagnoses.error, advice)
-        return repairing.propose(step.plan(), diagnoses.reports)
+    def _is_diverging(self, step: RepeatableStep, loss: float | None) -> bool:
+        evidence = self._divergence.evidence(step, loss)
+        if evidence:
+            self.told.tell_once(
+                "divergence",
+                f"the run is diverging. {evidence} Lower the learning rate, or clip the gradients. "
+                "No layer is changed for it, and a batch on which float16 fails is run in float32.",
+            )
+        return evidence is not None
+
+    def _mend(
+        self, step: RepeatableStep, before: State, pieces: int, advice: Advice
+    ) -> StepResult | None:
+        """Try ever costlier remedies: a plan, `full_range`, and a step in float32."""
+        if self._unplanned in repairing.SEARCH_AFTER:
+            number = before.applied + before.skipped + 1
+            messages.announce(f"Step {number:,} has failed. {repairing.MAY_TAKE_MINUTES}")
+            diagnoses = examination.diagnose(step, pieces)
+            step.rewind()
+            for proposal in repairing.proposals(step, diagnoses):
+                result = self._attempt_repaired(step, before, proposal)
+                if result is not None:
+                    return result
+            if diagnoses.error:
+                self._tell_of_error("diagnose the batch", diagnoses.error, advice)
+        result = self._attempt_in_float32(step, before, pieces)
+        if result is not None:
+            self._count_unplanned(advice)
+        return result
 
     def _attempt_repaired(
         self, step: RepeatableStep, before: State, proposal: Proposal
@@ -129,7 +193,14 @@ class Healer:
         start = machine.adopt(step.rule, before._replace(scale=scale))
         with contextlib.ExitStack() as undo:
             undo.callback(step.repair(proposal.plan))
-            result, pieces = _attempt_within_memory(step, start, self._pieces, float32=False)
+            try:
+                result, pieces = _attempt_within_memory(step, start, self._pieces, float32=False)
+            except (
+                Exception
+            ) as error:  # The repair has not cured it. If float32 does not, it raises.
+                if not step.can_go_on_after(error):
+                    raise
+                result = None
             if result is None or not result.applied:
                 step.rewind()
                 return None
@@ -137,12 +208,12 @@ class Healer:
         last = step.read_state()
         step.write_state(machine.after_retries(HOST, step.rule, before, last, start.scale))
         self._pieces = pieces
-        self._unplanned = 0
-        self._messages.append(f"{proposal.describe()} {step.advice_on_repair()}".rstrip())
+        self._checker.check_next()
+        self._tell_of_repair(step, proposal)
         return result
 
     def _attempt_in_float32(
-        self, step: RepeatableStep, before: State, pieces: int, advice: Advice
+        self, step: RepeatableStep, before: State, pieces: int
     ) -> StepResult | None:
         """The last resort. It needs no loss scale, and teaches the rule nothing."""
         result, _ = _attempt_within_memory(step, before._replace(scale=1.0), pieces, float32=True)
@@ -153,32 +224,32 @@ class Healer:
             self._tell_of_skip(_FAILS_IN_FLOAT32)
             return None
         step.write_state(machine.after_float32_step(HOST, before))
+        return result
+
+    def _count_unplanned(self, advice: Advice) -> None:
         self._unplanned += 1
         if self._unplanned == _FLOAT32_STEPS_BEFORE_WARNING:
-            self._messages.append(
-                f"float16 has failed on {self._unplanned} batches for which no plan of float32 "
-                "layers was found. They were applied in float32, so none is lost, but each takes "
-                f"several steps' time, and evaluation in float16 may give NaN. Run "
-                f"{advice.diagnose} on one to see why."
+            self.told.tell(
+                f"float16 has failed on {self._unplanned} batches for which no plan worked, and "
+                "halfstep.full_range did not either. They were applied in float32, so none is "
+                f"lost, but each takes several steps' time. Run {advice.diagnose} on one to see "
+                "why."
             )
-        return result
+
+    def _tell_of_repair(self, step: RepeatableStep, proposal: Proposal) -> None:
+        self._unplanned = 0
+        self.told.tell(f"{proposal.description} {step.advice_on_repair()}".rstrip())
 
     def _tell_of_skip(self, message: str, detail: str | None = None) -> None:
         sentences = [message, detail, "No layer was changed for it."]
-        self._tell_once(message, " ".join(sentence for sentence in sentences if sentence))
+        self.told.tell_once(message, " ".join(sentence for sentence in sentences if sentence))
 
     def _tell_of_error(self, task: str, error: str, advice: Advice) -> None:
-        self._tell_once(
-            error.partition(":")[0],  # Its type. The rest may differ from batch to batch.
-            f"float16 failed, and halfstep could not {task}, because of this error:\n{error}\n"
-            "Where no repair is found, the step is tried in float32, which takes several "
-            f"steps' time. Run {advice.diagnose} to see the traceback.",
+        consequence = (
+            "Where no repair works, the step is tried in float32, which takes several steps' time. "
+            f"Run {advice.diagnose} to see the traceback."
         )
-
-    def _tell_once(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            self._messages.append(f"{message} This is said once.")
+        self.told.tell_of_error(task, error, consequence)
 
     def record(self, plan: Plan) -> dict[str, Any] | None:
         """`state_dict`, or `None` if there is nothing for a checkpoint to keep."""
@@ -215,6 +286,12 @@ class Healer:
         self.healed_steps = content[HEALED_STEPS]
         self._unplanned = content["unplanned"]
         self._pieces = max(self._pieces, content["pieces"])
+        self.check_next()
+
+
+def _with_scaler_logs(result: StepResult, step: RepeatableStep) -> StepResult:
+    """Healing has moved the scaler since the attempt logged it."""
+    return result._replace(logs=result.logs | scaler_logs(step.read_state()))
 
 
 def _attempt_within_memory(

@@ -1,6 +1,7 @@
 """What healing asks of a front end: a model that can be run on its batch again."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -9,7 +10,7 @@ from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
 from halfstep.core.status import StallMonitor, explain_with_weights
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.plan import ALL_RESCALED, Plan
 from halfstep.diagnosis.trace import Batch, Probe
 from halfstep.step.engine import StepResult
 
@@ -52,6 +53,10 @@ class RepeatableCall(abc.ABC):
         The plan holds the layers of all earlier repairs too.
         """
 
+    def plan_with_full_range(self) -> Plan:
+        """The one that the model would have after `full_range`."""
+        return self.plan() | ALL_RESCALED
+
     def advice_on_repair(self) -> str:
         """What the user has to do for the present plan to reach evaluation, if anything."""
         return ""
@@ -93,9 +98,20 @@ class RepeatableStep(RepeatableCall):
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
         """Run the step program on the batch, with each micro-batch in so many pieces."""
 
+    def at_start(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which to examine the step before `attempt`, if a loop has begun it."""
+        return contextlib.nullcontext()
+
+    def start_over(self) -> None:
+        """Before `attempt`, drop whatever such a loop has done, as the model is to be repaired."""
+
+    def can_go_on_after(self, error: Exception) -> bool:
+        """Whether an attempt that raised this has left the weights and the optimizer whole."""
+        return True
+
     @abc.abstractmethod
     def rewind(self) -> None:
-        """After an attempt that was skipped, go back to the start of the step.
+        """After an attempt that was skipped or has raised, go back to the start of the step.
 
         It is called only if `options.heal` is set, and again after each examination.
         """

@@ -55,7 +55,7 @@ class Supervisor:
             raise
 
     def _give_messages(self, step: RepeatableStep) -> None:
-        for message in self.healer.take_messages():
+        for message in self.healer.told.take():
             state = step.read_state()
             number = state.applied + state.skipped
             warnings.warn(f"Step {number:,}: {message}", RuntimeWarning, stacklevel=_USERS_FRAME)

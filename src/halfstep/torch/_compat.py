@@ -100,6 +100,13 @@ def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A block for halfstep's own arithmetic, which autocast must not narrow."""
+    with autocast_off("cpu"), autocast_off(ACCELERATOR):
+        yield
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +19,7 @@ from halfstep.torch import _compat, _layers, _operations, _precision, _repair, _
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._engine import graph_of, loss_and_logs
-from halfstep.torch._taps import Taps, floats_in, range_of, to_numpy
+from halfstep.torch._taps import METER, Taps, floats_in, range_of
 
 _NEEDS_WEIGHTS = "The model has lazy modules. Run it once, so that they get weights."
 
@@ -38,6 +37,7 @@ class ModelProbe(Probe):
 
     pins_inherit = True
     may_be_served_in_half = True
+    meter = METER
 
     def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
         if not isinstance(model, nn.Module):
@@ -86,16 +86,16 @@ class ModelProbe(Probe):
                 name=name,
                 trainable=tensor.requires_grad and self.has_loss,
                 is_statistic=names_a_statistic(name),
-                values=ends.cpu().numpy() if ends.dtype == torch.float16 else to_numpy(ends),
+                values=(ends if ends.dtype == torch.float16 else METER.flat(ends)).cpu().numpy(),
             )
 
-    def inputs(self, batch: Batch) -> list[np.ndarray]:
+    def inputs(self, batch: Batch) -> list[Tensor]:
         tensors = [
             torch.as_tensor(array)
             for array in arrays_in(batch)
             if isinstance(array, Tensor) or array.dtype.kind == "f"
         ]
-        return [to_numpy(tensor) for tensor in floats_in(tensors)]
+        return floats_in(tensors)
 
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
         is_reference = plan is None

@@ -1,0 +1,149 @@
+"""Looks now and then for what float16 gets wrong while it stays finite, and repairs that."""
+
+from collections.abc import Callable
+
+from halfstep.diagnosis.comparison import NEAR_LIMIT
+from halfstep.diagnosis.plan_result import CLOSE
+from halfstep.diagnosis.result import IMPRECISE
+from halfstep.step import examination, measuring, messages, repairing
+from halfstep.step.examination import Diagnoses
+from halfstep.step.measuring import Gap, Measurement
+from halfstep.step.messages import Messages
+from halfstep.step.repairing import Proposal
+from halfstep.step.repeatable import RepeatableCall
+
+INTERVAL = 200
+"""The most steps or calls from one check to the next."""
+
+# Rounding keeps its size while the gradients of a run that converges shrink, so their relative
+# error grows. A fault makes the absolute error grow too.
+_DISTANCE_GROWTH = 4.0
+_PEAK_GROWTH = 1.5
+
+_LEAST_GAIN = 3.0  # Short of coming close, `full_range` has to divide the error by this.
+
+_UNCHECKED = "Values that are wrong but finite would go unnoticed. Inf and NaN are still healed."
+
+
+class Checker:
+    """The checks of one run, or of one model's calls. Only an alarming one leads to a diagnosis."""
+
+    def __init__(self, told: Messages) -> None:
+        self._told = told
+        self._wait = 0  # Steps until the next check.
+        self._misses = 0  # Checks in a row that showed nothing.
+        self._has_measured = False
+        self._harmless_distance = 0.0
+        self._harmless_peak = 0.0
+
+    def is_due(self) -> bool:
+        """Count a step or a call, and say whether it is to be checked."""
+        self._wait -= 1
+        return self._wait <= 0
+
+    def check_next(self) -> None:
+        """The model or its data have changed, so check the next step or call."""
+        self._wait = 0
+
+    def measure(
+        self, call: RepeatableCall, scale: float = 1.0, pieces: int = 1, number: int = 0
+    ) -> Measurement:
+        """Make the check, and set the time of the next.
+
+        Args:
+            call: The model with its batch.
+            scale: The run's loss scale.
+            pieces: Into how many to split each micro-batch at first.
+            number: Of the steps before this one. A run that resumes is checked on the same steps.
+        """
+        found = measuring.measure(call, scale, pieces, may_be_rough=self._has_measured)
+        self._wait = INTERVAL - number % INTERVAL
+        if found.gap is not None or not found.is_float16:
+            self._has_measured = True
+            self._misses = 0
+            return found
+        # The batch is bad, or is about to be healed, or is to give lazy layers their weights.
+        self._wait = min(self._wait, 4**self._misses)
+        self._misses += 1
+        if found.error and self._misses > 1:
+            self._told.tell_of_error("check float16 against float32", found.error, _UNCHECKED)
+        return found
+
+    def is_alarming(self, gap: Gap | None) -> bool:
+        """Whether it calls for a diagnosis. If not, later checks are measured against it."""
+        if gap is None:
+            return False
+        if gap.error <= CLOSE:
+            self._harmless_distance = gap.distance
+        return self._is_far(gap) or self._is_near_limit(gap)
+
+    def _is_far(self, gap: Gap) -> bool:
+        return gap.error > CLOSE and gap.distance > _DISTANCE_GROWTH * self._harmless_distance
+
+    def _is_near_limit(self, gap: Gap) -> bool:
+        return gap.peak > max(NEAR_LIMIT, _PEAK_GROWTH * self._harmless_peak)
+
+    def find_repair(
+        self, call: RepeatableCall, found: Measurement, scale: float = 1.0
+    ) -> Proposal | None:
+        """Diagnose the batch of an alarming check. The repair that is returned was seen to work."""
+        gap = found.gap
+        assert gap is not None
+        is_far = self._is_far(gap)
+        what = f"is {gap.error:.0%} from float32" if is_far else "is near its limit"
+        messages.announce(f"float16 {what}. {repairing.MAY_TAKE_MINUTES}")
+        diagnoses = examination.diagnose(call, found.pieces)
+
+        def measure_again() -> Gap | None:
+            return measuring.measure(call, scale, found.pieces).gap
+
+        proposal = repairing.propose(call.plan(), diagnoses.reports)
+        if proposal is None and is_far and diagnoses.is_wrong(gap.error):
+            proposal = _full_range_if_better(call, diagnoses, gap, measure_again)
+        if proposal is not None:
+            self._harmless_distance = 0.0
+            self.check_next()
+            return proposal
+        self._harmless_distance = gap.distance
+        self._harmless_peak = max(self._harmless_peak, gap.peak)
+        self._tell_of_no_repair(diagnoses, gap)
+        return None
+
+    def _tell_of_no_repair(self, diagnoses: Diagnoses, gap: Gap) -> None:
+        if diagnoses.error:
+            consequence = f"float16 is {gap.error:.1%} from float32, and no layer was changed."
+            self._told.tell_of_error("diagnose the batch", diagnoses.error, consequence)
+        elif not diagnoses.are_comparable:
+            messages.announce(
+                "The model draws random numbers that cannot be replayed, so float16 cannot be "
+                f"compared with float32. {_UNCHECKED}"
+            )
+        elif gap.error > IMPRECISE and diagnoses.is_wrong(gap.error):
+            self._told.tell_once("digits", _about_digits(diagnoses, gap))
+        else:
+            messages.announce("No layer is at fault, and none was changed.")
+
+
+def _full_range_if_better(
+    call: RepeatableCall, diagnoses: Diagnoses, gap: Gap, measure_again: Callable[[], Gap | None]
+) -> Proposal | None:
+    proposal = repairing.propose_full_range(call, diagnoses)
+    if proposal is None:
+        return None
+    undo = call.repair(proposal.plan)
+    try:
+        rescaled = measure_again()
+    finally:
+        undo()
+    is_better = rescaled is not None and rescaled.error <= max(CLOSE, gap.error / _LEAST_GAIN)
+    return proposal if is_better else None
+
+
+def _about_digits(diagnoses: Diagnoses, gap: Gap) -> str:
+    found = f" {examination.in_a_line(diagnoses.reports[0])}" if diagnoses.reports else ""
+    return (
+        f"float16 is {gap.error:.0%} from float32 on this batch, and no repair brings it close."
+        f"{found} Range is not the cause: the model needs more digits than float16 products have. "
+        "It magnifies any rounding, as BatchNorm does on tiny batches. Compare a short run with "
+        "float32, and use float32 if they differ. No layer was changed for it."
+    )
