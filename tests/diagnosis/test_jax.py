@@ -239,3 +239,29 @@ def test_a_rescaled_function_that_needs_more_digits_is_told_so():
     report = diagnose({"angles": angles * 100, "head": head}, x, full_range(loss_fn))
     assert "needs_digits" in [finding.kind for finding in report.findings]
     assert diagnose({"angles": angles / 4, "head": head}, x, full_range(loss_fn)).ok
+
+
+def test_the_bytes_that_reach_the_host_do_not_depend_on_the_batch_size(monkeypatch):
+    def loss(params, x):
+        return jnp.tanh(x @ params["w"] * 1e-6).mean()
+
+    def bytes_copied(rows):
+        x = jnp.tile(X * 2e3, (rows // len(X), 1))
+        sizes.clear()
+        assert diagnose(PARAMS, x, loss).rescaled_layers == ["w/dot_general"]
+        return sum(sizes)
+
+    def counting(read):
+        def counted(array, *args, **kwargs):
+            if isinstance(array, jax.Array):
+                sizes.append(array.nbytes)
+            return read(array, *args, **kwargs)
+
+        return counted
+
+    sizes = []
+    array_class = type(jnp.zeros(()))
+    monkeypatch.setattr(array_class, "_value", property(counting(array_class._value.fget)))
+    for name in ("array", "asarray"):  # On a CPU these read the buffer itself.
+        monkeypatch.setattr(np, name, counting(getattr(np, name)))
+    assert 0 < bytes_copied(rows=2**13) <= bytes_copied(rows=2**8)

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
+from halfstep._arrays.jax_meter import METER
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.ranges import Range, measure
+from halfstep.diagnosis.ranges import Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight
 from halfstep.jax import _operations, _precision
 from halfstep.jax._precision import TO_TRY, Mixing
 from halfstep.jax._tracing import Split, Traced, path_name
-from halfstep.jax._watcher import LayerTree, Watcher, is_float_array, to_numpy
+from halfstep.jax._watcher import LayerTree, Watcher, is_float_array
 
 _ALL_FLOAT32 = Plan((ROOT,))
 
@@ -46,6 +46,7 @@ class ModelProbe(Probe):
     pins_inherit = True
     has_modes = False
     has_structure = False
+    meter = METER
 
     def __init__(
         self,
@@ -72,11 +73,11 @@ class ModelProbe(Probe):
 
     def weights(self) -> Iterator[Weight]:
         for index, name in self._weight_names.items():
-            values = to_numpy(self._params.arrays[index])
+            values = METER.ends(self._params.arrays[index])
             yield Weight(path=name, name=name, trainable=True, is_statistic=False, values=values)
 
-    def inputs(self, batch: Batch) -> list[np.ndarray]:
-        return [to_numpy(x) for x in jax.tree.leaves(batch) if is_float_array(x)]
+    def inputs(self, batch: Batch) -> list[jax.Array]:
+        return [x for x in jax.tree.leaves(batch) if is_float_array(x)]
 
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
         mixing = self._mixing.keeping(_ALL_FLOAT32 if plan is None else plan)
@@ -151,7 +152,7 @@ class ModelProbe(Probe):
         names = self._weight_names.values()
         for name, gradient in zip(names, result.scaled_gradients, strict=True):
             path = self._tree.user_of_weight.get(name, ROOT)
-            trace.weight_gradients[path, name] = measure(to_numpy(gradient), masks=False)
+            trace.weight_gradients[path, name] = METER.measure(gradient, masks=False)
 
 
 def _completed(loss_fn: Callable[..., PyTree], extras: dict[str, PyTree]) -> dict[str, PyTree]:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.extend import core
 from jax.typing import DTypeLike
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
+from halfstep._arrays.jax_meter import METER
 from halfstep.diagnosis import lines
 from halfstep.diagnosis.plan import Treatment
-from halfstep.diagnosis.ranges import measure
+from halfstep.diagnosis.ranges import Range
 from halfstep.diagnosis.trace import ROOT, Event, Layer, Site, Trace
 from halfstep.jax import _compat, _operations, _stretches
 from halfstep.jax._casting import Caster, written_dtype
@@ -28,14 +28,6 @@ _Arrays = list[jax.Array]
 
 def is_float_array(x: object) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-
-
-def to_numpy(x: jax.Array) -> np.ndarray:
-    """The values on the host. bfloat16, which NumPy does not take for a float, is widened."""
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:  # All processes see the same.
-        x = multihost_utils.process_allgather(x, tiled=True)
-    array = np.asarray(x)
-    return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
 class LayerTree:
@@ -230,22 +222,23 @@ class Watcher(Caster):
 
 
 def _record_value(event: Event, value: jax.Array) -> None:
-    array = to_numpy(value)
-    if _is_fill_of_a_mask(array):
-        array = np.zeros_like(array)
-    event.values.append(measure(array))
+    measured = METER.measure(value)
+    if _is_fill_of_a_mask(value, measured):
+        zeros = np.zeros_like(measured.sample)
+        measured = dataclasses.replace(measured, peak=0.0, rms=0.0, sample=zeros, whole=False)
+    event.values.append(measured)
 
 
-def _is_fill_of_a_mask(array: np.ndarray) -> bool:
-    """Whether it is one finite, negative number throughout."""
-    if array.size == 0:
+def _is_fill_of_a_mask(array: jax.Array, measured: Range) -> bool:
+    """Whether it is one finite, negative number throughout. The sample rules out most arrays."""
+    if measured.broken or measured.peak == 0 or (measured.sample != -measured.peak).any():
         return False
-    least = array.min()
-    return bool(least == array.max() and -np.inf < least < 0)
+    least, greatest = METER.ends(array)
+    return bool(least == greatest)
 
 
 def _record_gradient(event: Event, index: int, of_product: bool, gradient: jax.Array) -> None:
-    measured = measure(to_numpy(gradient), masks=False)
+    measured = METER.measure(gradient, masks=False)
     if not of_product:
         # Sums of gradients can cancel to nothing, so only products say what is too small.
         measured = dataclasses.replace(measured, rms=0.0)
