@@ -42,7 +42,7 @@ class Analysis:
         self._runs = Runs(probe, progress)
         self._findings = FindingLog(probe)
         self._notes = list(probe.notes)
-        self._also_evaluates = thorough and probe.has_loss and probe.has_modes
+        self._also_evaluates = thorough
         self._batches_tried = 0
         self._references: list[ReferenceRun] = []  # Those that are kept, to verify plans on.
         self._unrepaired = PlanResult(frozenset(), [])  # How those went in float16.
@@ -108,7 +108,7 @@ class Analysis:
 
     def _in_evaluation(self, batch: Batch) -> list[ReferenceRun]:
         """The batch's float32 run in evaluation mode, if that is wanted and can be had."""
-        if not self._also_evaluates:
+        if not (self._also_evaluates and self._probe.has_loss and self._probe.has_modes):
             return []
         try:
             reference = self._runs.reference(batch, training=False)

@@ -194,6 +194,15 @@ def outline(xp: Namespace, values: Tensor) -> tuple[Tensor, ...]:
     return xp.min(values), xp.max(values), squares, xp.count_nonzero(values), sample
 
 
+def peak(xp: Namespace, values: Tensor) -> tuple[Tensor, ...]:
+    """`Range.peak` of a flat array that is not empty, for a pass that cannot wait for the host."""
+    _, all_deep, any_large, lowest, highest = _deep_values(xp, values)
+    is_one_level = (lowest > highest) | (highest <= _ONE_LEVEL * lowest)
+    deep_ones_count = all_deep | any_large | xp.logical_not(is_one_level)
+    counts = xp.isfinite(values) & (deep_ones_count | (values >= _MASKS_ARE_BELOW))
+    return (xp.max(xp.where(counts, xp.abs(values), 0.0)),)
+
+
 def _deep_values(xp: Namespace, values: Tensor) -> tuple[Tensor, ...]:
     """Where values lie that could be a mask, and the ends of those that might be something else."""
     is_deep = values < _MASKS_ARE_BELOW
