@@ -92,8 +92,11 @@ def _out_of_trainer(given: _Subject) -> _Subject:
         model, loss_fn, state, key = subject_of(trainer)
         return _Subject(model, given.batch, given.loss_fn or loss_fn, state, key)
     if any(cls.__module__ == "transformers.trainer" for cls in type(trainer).__mro__):
-        batch = trainer.get_train_dataloader() if given.batch is None else given.batch
         integration = importlib.import_module("halfstep.integrations.transformers_loss")
+        batch = given.batch
+        if batch is None:
+            own_loss = given.loss_fn is not None
+            batch = trainer.get_train_dataloader() if own_loss else integration.batches_of(trainer)
         model, loss_fn = integration.subject_of(trainer)
         return given._replace(model=model, batch=batch, loss_fn=given.loss_fn or loss_fn)
     return given

@@ -32,6 +32,29 @@ class Shared:
                 self._entered.close()
 
 
+class Liftable:
+    """A context that can be left for a while, and be entered again within that while."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._context = context
+        self._entered = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        self._entered.enter_context(self._context())
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.close()
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """A block outside the context."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+
 class Patch:
     """Reroutes `owner.name` for the threads that ask. All others go on calling the original."""
 

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,6 +56,8 @@ class Precision(plugins.Precision):
     _automatic: AutomaticSteps | None = None
     _manual: ManualSteps | None = None
 
+    _has_told_of_evaluation = False
+
     def __init__(self, *, rule: Rule | None = None, retries: int = 0, heal: bool = False) -> None:
         super().__init__()
         self._guard = Guard(rule, retries, heal, alarms.LIGHTNING)
@@ -85,6 +89,10 @@ class Precision(plugins.Precision):
         module = next(m for m in model.modules() if isinstance(m, LightningModule))
         self._module = module
         self._guard.follow(module)
+        self._guard.watch_calls_of(module, ())
+        self._undo.callback(self._guard.watch.end)
+        for loop in internals.evaluation_loops(module.trainer):
+            self._override(loop, "run", self._evaluate)
         if module.trainer.state.fn != "fit":
             return model, optimizers, lr_schedulers
         self._refuse_what_cannot_be_guarded(module, optimizers)
@@ -93,6 +101,7 @@ class Precision(plugins.Precision):
             loop = internals.loop_of_micro_batches(module.trainer)
             self._override(loop, "run", self._automatic.run_micro_batch)
             self._override(module, "training_step", self._automatic.training_step)
+            self._override(module.trainer.strategy, "backward", self._automatic.backward)
             self._override(module, "lr_scheduler_step", self._automatic.lr_scheduler_step)
             self._override(module, "on_train_batch_end", self._automatic.on_train_batch_end)
         else:
@@ -133,6 +142,16 @@ class Precision(plugins.Precision):
             f"`retries` and `heal` run `training_step` again, and this one {why}. Leave them "
             "out; halfstep.diagnose and halfstep.repair can mend the model before training."
         )
+
+    def _evaluate(self, run: _Method) -> object:
+        """Stands in for a loop of validation, testing or prediction."""
+        assert self._module is not None
+        self._guard.watch_calls_of(self._module, ())
+        self._guard.watch.check_next()
+        results = run()
+        if not self._has_told_of_evaluation:
+            self._has_told_of_evaluation = _tell_of_broken_loss(results)
+        return results
 
     # A step
 
@@ -216,6 +235,21 @@ class Precision(plugins.Precision):
         """Take over the scale of a run that the stock plugin began."""
         if checkpoint.get(_STOCK_PLUGIN) and type(self).__qualname__ not in checkpoint:
             self.load_state_dict(checkpoint[_STOCK_PLUGIN])
+
+
+def _tell_of_broken_loss(results: object) -> bool:
+    """Warn if a loop has logged a loss that is not finite, and return whether it has."""
+    for name, value in internals.losses_logged_in(results):
+        if not math.isfinite(value):
+            warnings.warn(
+                f"{name!r} is {value}. Evaluation runs in float16. `heal=True` heals the calls of "
+                "modules in it, but not arithmetic outside them. To see if float16 is the cause, "
+                "run halfstep.diagnose on a batch of that data. This is said once.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return True
+    return False
 
 
 class _Scaler(ScalerView):

@@ -41,9 +41,10 @@ def prepare(
         guard.take_over_from(hooks.guard)
         hooks.guard = guard
     else:
-        TrainerHooks(trainer, guard).install()
+        hooks = TrainerHooks(trainer, guard)
+        hooks.install()
     if trainer.model is not None:
-        guard.follow(trainer.model)
+        hooks.follow(trainer.model)
     return trainer
 
 

@@ -14,7 +14,7 @@ from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 
 from halfstep import _patching
-from halfstep.torch import _compat
+from halfstep.torch import _compat, _watch
 
 
 class MixedPrecision:
@@ -34,15 +34,19 @@ class MixedPrecision:
             return
         device = _compat.autocast_device(model)
         autocast = functools.partial(_autocast, accelerator, device)
+
+        def wrap_forward() -> contextlib.AbstractContextManager[None]:
+            return _patching.method_replaced(model, "forward", self._wrapped(model.forward, device))
+
+        wrapping = _watch.Wrapping(model, _patching.Liftable(wrap_forward))
+        token = _watch.WRAPPING.set(wrapping)
         self._is_on = True
         try:
-            with (
-                _patching.method_replaced(model, "forward", self._wrapped(model.forward, device)),
-                _patching.method_replaced(accelerator, "autocast", autocast),
-            ):
+            with wrapping.block, _patching.method_replaced(accelerator, "autocast", autocast):
                 yield
         finally:
             self._is_on = False
+            _watch.WRAPPING.reset(token)
 
     def _wrapped(self, forward: Callable[..., Any], device: str) -> Callable[..., Any]:
         if self._wrapper is None or (forward, device) != self._forward:

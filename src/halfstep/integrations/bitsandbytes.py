@@ -87,3 +87,8 @@ def weights_left_in_place(model: nn.Module) -> Iterator[None]:
                 undo.callback(setattr, module, _REPACKS_ON_CPU, True)
                 setattr(module, _REPACKS_ON_CPU, False)
         yield
+
+
+def computes_in_float16(module: nn.Module) -> bool:
+    """Whether it is a quantized layer that does so on any input, as all 8-bit ones do."""
+    return is_linear(module) and getattr(module, "compute_dtype", torch.float16) == torch.float16

@@ -34,6 +34,20 @@ def loop_of_micro_batches(trainer: Trainer) -> object:
     return trainer.fit_loop.epoch_loop.automatic_optimization
 
 
+def evaluation_loops(trainer: Trainer) -> list[object]:
+    """Each has a method `run`. Those that log return what they logged, for each data loader."""
+    in_fit = trainer.fit_loop.epoch_loop.val_loop
+    return [in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+
+
+def losses_logged_in(results: object) -> Iterator[tuple[str, float]]:
+    """The name and the value of each loss in what such a loop returned."""
+    for logs in results if isinstance(results, list) else ():
+        for name, value in logs.items() if isinstance(logs, dict) else ():
+            if "loss" in str(name).lower() and isinstance(value, Tensor) and value.numel() == 1:
+                yield name, value.item()
+
+
 def run_hooks_and_clip(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:
     """What every precision plugin does between the backward pass and the optimizer's step."""
     plugin._after_closure(module, optimizer)

@@ -112,7 +112,11 @@ class AutomaticSteps:
         self._micro_batches.append(batch)
         self._holding_logs.enter_context(self._logs_held(batch.logs))
         with self._called_by_loop(False):
-            output = step(*args)
+            try:
+                output = step(*args)
+            except Exception as error:  # The user's code may raise anything.
+                batch.logs.clear()
+                output = self._guard.go_on_after(error, functools.partial(step, *args))
         loss = internals.loss_in(output, self._trainer)
         if loss is None:
             self._holding_logs.close()
@@ -122,6 +126,17 @@ class AutomaticSteps:
             self._holding_logs.close()
             self._recording.open_gap()
         return output
+
+    def backward(self, backward: _Method, loss: Tensor, *args: object, **kwargs: object) -> object:
+        """Stands in for the strategy's method."""
+        try:
+            return backward(loss, *args, **kwargs)
+        except Exception as error:  # The user's hooks may raise anything.
+            if not self._is_in_first_attempt:
+                raise
+            self._holding_logs.close()
+            self._guard.go_on_after(error, self._guard.replay_latest)
+            return loss.detach()
 
     def before_backward(self) -> None:
         """The backward pass is about to begin."""

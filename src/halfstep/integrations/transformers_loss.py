@@ -1,18 +1,31 @@
 """The loss of a Transformers trainer, as a function that a diagnosis can call."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.torch import _compat
 from halfstep.torch._attributes import AttributeSnapshot
+from halfstep.torch._copies import MutationCache
+from halfstep.torch._moments import Moment, Scope
+from halfstep.torch._repeatable import in_float32
 
 _COUNT = "num_items_in_batch"
+_ACCUMULATION = "current_gradient_accumulation_steps"  # The training loop sets it.
+
+
+@dataclasses.dataclass
+class _Prepared:
+    """A batch that the trainer has made ready for `compute_loss`."""
+
+    inputs: object
 
 
 def subject_of(trainer: Any) -> tuple[nn.Module, Callable[..., object]]:
@@ -21,12 +34,36 @@ def subject_of(trainer: Any) -> tuple[nn.Module, Callable[..., object]]:
     def loss_fn(model: nn.Module, batch: object) -> object:
         before = AttributeSnapshot([trainer])
         try:
-            inputs = internals.prepare_inputs(trainer, batch)
+            setattr(trainer, _ACCUMULATION, 1)
+            if isinstance(batch, _Prepared):
+                inputs = batch.inputs
+            else:
+                inputs = internals.prepare_inputs(trainer, batch)
             return loss_of(trainer, model, inputs, **_options_for(trainer, inputs))
         finally:
             before.restore()
 
     return trainer.model, loss_fn
+
+
+def batches_of(trainer: transformers.Trainer) -> Iterable[object]:
+    """Those of its loader. Text that it generates for them is made once, and in float32."""
+    loader = trainer.get_train_dataloader()
+    if not internals.overrides_prepare_inputs(trainer, transformers.Trainer):
+        return loader
+    return (_prepared(trainer, batch) for batch in loader)
+
+
+def _prepared(trainer: Any, batch: object) -> _Prepared:
+    model = trainer.model
+    weights = [weight for weight in model.parameters() if not weight.is_meta]
+    before = Moment(Scope(model, weights, MutationCache(), [trainer], owns_all_gradients=False))
+    try:
+        model.train()
+        with in_float32(model):
+            return _Prepared(internals.prepare_inputs(trainer, batch))
+    finally:
+        before.restore()
 
 
 def _options_for(trainer: Any, inputs: Any) -> dict[str, object]:

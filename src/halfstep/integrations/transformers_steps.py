@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
-from halfstep.torch import _plans, _precision, _saving
+from halfstep.torch import _own_passes, _plans, _precision, _saving
 from halfstep.torch._guard import Guard
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler_view import ScalerView
@@ -24,13 +23,6 @@ from halfstep.torch._scaler_view import ScalerView
 _Method = Callable[..., Any]
 
 _NOT_FOR_A_DIAGNOSIS = ("inputs", "return_outputs")
-
-_NOT_FINITE = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
-_ABOUT_GENERATION = (
-    "halfstep: the trainer ran the model in float16 to prepare this batch, which healing does not "
-    "cover. If the model overflows, repair it before training, with `halfstep.diagnose` and "
-    "`halfstep.repair`."
-)
 
 
 class TrainerHooks(ScalerView):
@@ -56,12 +48,20 @@ class TrainerHooks(ScalerView):
         trainer.accelerator.scaler = self
         _patching.wrap_method(trainer, "train", self._train)
         _patching.wrap_method(trainer, "training_step", self._training_step)
+        _patching.wrap_method(trainer, "evaluation_loop", self._evaluation_loop)
         _patching.wrap_method(trainer, "prediction_step", self._call_in_float16)
         _patching.wrap_method(trainer, "compute_loss", self._compute_loss)
         _patching.wrap_method(trainer, "log", self._log)
         _patching.wrap_method(trainer, internals.LOAD_FROM_CHECKPOINT, self._load_from_checkpoint)
         if internals.overrides_prepare_inputs(trainer, transformers.Trainer):
             _patching.wrap_method(trainer, internals.PREPARE_INPUTS, self._prepare_inputs)
+
+    def follow(self, running: nn.Module) -> None:
+        """The trainer is about to run its model, as `running` wraps it."""
+        model = self._trainer.model
+        self.guard.follow(model)
+        called = running if isinstance(running, nn.DataParallel) else model
+        self.guard.watch_calls_of(called, [self._trainer])
 
     # The trainer's methods
 
@@ -79,6 +79,10 @@ class TrainerHooks(ScalerView):
             self.guard.abandon_step()
         loss = output.metrics.get("train_loss") if output else None
         return output if loss is None else output._replace(training_loss=loss)
+
+    def _evaluation_loop(self, loop: _Method, *args: object, **kwargs: object) -> object:
+        self.guard.watch.check_next()
+        return loop(*args, **kwargs)
 
     def _load_from_checkpoint(
         self, load: _Method, resume_from_checkpoint: str, *args: object, **kwargs: object
@@ -103,7 +107,7 @@ class TrainerHooks(ScalerView):
     def _call_in_float16(
         self, method: _Method, model: nn.Module, *args: object, **kwargs: object
     ) -> object:
-        self.guard.follow(self._trainer.model)
+        self.follow(model)
         with self._in_float16(model):
             return method(model, *args, **kwargs)
 
@@ -136,13 +140,16 @@ class TrainerHooks(ScalerView):
         # A search over hyperparameters makes a new accelerator; an earlier run, an old optimizer.
         trainer.accelerator.scaler = self
         trainer.optimizer.scaler = self
-        guard.follow(trainer.model)
+        self.follow(model)
         is_last = trainer.accelerator.sync_gradients
         try:
             guard.begin_pass(
                 model, trainer.optimizer, [trainer], inputs, run, owns_all_gradients=True
             )
-            loss = run()
+            try:
+                loss = run()
+            except Exception as error:  # The user's code may raise anything.
+                loss = guard.go_on_after(error, guard.replay_latest)
             guard.end_pass(loss, is_last)
             if is_last:
                 self._decide()
@@ -162,13 +169,8 @@ class TrainerHooks(ScalerView):
             return prepare(batch)
 
         def prepare_batch() -> object:
-            try:
-                with self._logs.held(None):
-                    return prepare(batch)
-            except RuntimeError as error:
-                if _NOT_FINITE.search(str(error)):
-                    error.add_note(_ABOUT_GENERATION)
-                raise
+            with self._logs.held(None), _own_passes.marked(False):
+                return prepare(batch)
 
         return recording.prepare_once(prepare_batch)
 

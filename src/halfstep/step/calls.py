@@ -85,7 +85,7 @@ class CallHealer:
 
     def recover_from(self, error: Exception, call: AnsweringCall) -> Answer | None:
         """The answer of a call that has raised this, if float16 was the cause and can be cured."""
-        if not examination.could_be_healed(error, call):
+        if not examination.could_be_healed(error, call.is_alone):
             return None
         call.rewind()
         pieces = examination.pieces_if_only_float16_raises(call)

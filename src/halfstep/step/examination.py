@@ -122,16 +122,16 @@ def _why_float32_fails(
     )
 
 
-def could_be_healed(error: Exception, call: RepeatableCall) -> bool:
+def could_be_healed(error: Exception, is_alone: bool) -> bool:
     """Whether it is safe, and of any use, to run a call again that has raised this."""
     if is_out_of_memory(error) or isinstance(error, Warning):
         return False
-    if not call.is_alone:  # The others may be waiting in the middle of their pass.
+    if not is_alone:  # The others may be waiting in the middle of their pass.
         messages.announce(
             "An error is not healed on several ranks. If float16 is its cause, apply "
             "halfstep.full_range to the model before the run."
         )
-    return call.is_alone
+    return is_alone
 
 
 def pieces_if_only_float16_raises(call: RepeatableCall) -> int | None:

@@ -121,7 +121,7 @@ class Healer:
         self, error: Exception, step: RepeatableStep, advice: Advice
     ) -> StepResult | None:
         """The result of a step that has raised this, if float16 was the cause."""
-        if not (step.can_go_on_after(error) and examination.could_be_healed(error, step)):
+        if not (step.can_go_on_after(error) and examination.could_be_healed(error, step.is_alone)):
             return None
         before = step.read_state()
         step.rewind()

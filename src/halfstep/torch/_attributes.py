@@ -40,8 +40,9 @@ _MOST_ENTERED = 64  # Items. What a longer container holds is not looked at.
 _DEPTH = 3  # As in `trainer.metrics["train"]["accuracy"]`.
 _DEPTH_IN_BATCH = 8
 _MOST_NESTED = 128  # Values at one level of one owner.
+_MOST_NESTED_IN_BATCH = 1024  # A language model's cache has several for each of its layers.
 
-_MACHINERY = frozenset(vars(nn.Module())) - {"training"}
+_MACHINERY = frozenset([*vars(nn.Module()), _compat.WHOLE_CALL]) - {"training"}
 """The hooks and tables that every module has. The tables are left to `ModelSnapshot`."""
 
 _DATASETS = ("dataset", "train_dataset", "eval_dataset")
@@ -81,12 +82,12 @@ class AttributeSnapshot:
         for owner in owners:
             values = self._note_attributes(owner)
             if values:
-                self._note_levels(values, _DEPTH, _is_record)
+                self._note_levels(values, _DEPTH, _MOST_NESTED, _is_record)
         for batch in batches:
-            self._note_levels([batch], _DEPTH_IN_BATCH, _is_small)
+            self._note_levels([batch], _DEPTH_IN_BATCH, _MOST_NESTED_IN_BATCH, _is_small)
 
     def _note_levels(
-        self, values: list[object], depth: int, may_enter: Callable[[object], bool]
+        self, values: list[object], depth: int, most: int, may_enter: Callable[[object], bool]
     ) -> None:
         """Note the values, and so many levels of what they hold."""
         for _ in range(depth + 1):
@@ -95,7 +96,7 @@ class AttributeSnapshot:
             inner: list[object] = []
             for value in values:
                 inner += self._note(value, may_enter)
-            values = [value for value in inner if type(value) not in _ATOMS][:_MOST_NESTED]
+            values = [value for value in inner if type(value) not in _ATOMS][:most]
 
     def _note(self, value: Any, may_enter: Callable[[object], bool]) -> Iterable[object]:
         """Note the value if it holds state, and return what it holds in turn."""

@@ -13,7 +13,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-from halfstep._patching import Patch, Shared, method_replaced
+from halfstep._patching import Patch, Shared, method_replaced, wrap_everywhere
 from halfstep.integrations import peft
 
 if TYPE_CHECKING or torch.distributed.is_available():
@@ -32,16 +32,22 @@ else:
 
 T = TypeVar("T")
 
+Operation: TypeAlias = torch._ops.OpOverload
+
 COMPILED_MODULE = "_orig_mod"
 """What `torch.compile` adds to the path of every module inside the one that it wraps."""
+
+MAIN_MODULE = "_halfstep_main"
+"""The name of the model that is trained, in a module that holds it beside others."""
 
 WRAPPED_MODULES = (
     COMPILED_MODULE,
     "_checkpoint_wrapped_module",
     "_fsdp_wrapped_module",
     "_forward_module",
+    MAIN_MODULE,
 )
-"""That, and what the wrappers for checkpointing, for FSDP and of Fabric add."""
+"""Those, and what the wrappers for checkpointing, for FSDP and of Fabric add."""
 
 EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 """Compiled code ignores hooks that are added later. The only switch for that is process-wide."""
@@ -59,6 +65,7 @@ MODULE_CALL = Patch(nn.Module, "_call_impl")
 """A hook on all modules would be for all threads, and would run after `forward` is looked up."""
 
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
+DROPOUT = nn.modules.dropout._DropoutNd
 
 ACCELERATOR = torch._C._get_accelerator().type.replace("cpu", "cuda")
 """The type of device that this build has besides the CPU. Asking so starts no driver."""
@@ -72,6 +79,9 @@ CALL = "_call_impl"
 CONVERT = "_apply"
 REPLICATE = "_replicate_for_data_parallel"
 SCRIPT = "__prepare_scriptable__"
+
+WHOLE_CALL = "_compiled_call_impl"
+"""What a call of a module runs in place of `CALL`, if it is set. Pickles leave it out."""
 
 _END_OF_JOIN = "_sync_final_model"
 _FRAMES_FOR_TRACING = 4000
@@ -258,6 +268,20 @@ def all_modules(*models: nn.Module) -> list[nn.Module]:
     return found
 
 
+def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    """Those that a pass calls for the module, and for the gradients of its own weights."""
+    hook_tables: list[dict[int, Any] | None] = [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    ]
+    for weight in module._parameters.values():
+        if weight is not None:
+            hook_tables += [weight._backward_hooks, weight._post_accumulate_grad_hooks]
+    return [hook for table in hook_tables if table for hook in table.values()]
+
+
 def users_class(module: nn.Module) -> type:
     """FSDP2 gives a user's module a subclass of its own, which lists the original second."""
     return type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
@@ -350,7 +374,7 @@ def forget_unfinished_pass(model: nn.Module) -> None:
         outermost.reset_iter_state()
 
 
-def is_collective(operation: "torch._ops.OpOverload") -> bool:
+def is_collective(operation: Operation) -> bool:
     """Whether other ranks have to run the operation too."""
     if operation.namespace == "_c10d_functional":
         return operation.overloadpacket.__name__ not in ("wait_tensor", "_wrap_tensor_autograd")
@@ -377,6 +401,19 @@ def replicate(module: nn.Module) -> nn.Module:
     return type(module)._replicate_for_data_parallel(module)
 
 
+@functools.cache
+def keep_from_replicas(kind: type) -> None:
+    """A replica of `DataParallel` would run its original, by a `WHOLE_CALL` of that kind."""
+
+    def without_it(make: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+        replica = make(module)
+        if isinstance(vars(replica).get(WHOLE_CALL), kind):
+            del vars(replica)[WHOLE_CALL]
+        return replica
+
+    wrap_everywhere(nn.Module, REPLICATE, without_it)
+
+
 def leave_fused_path(module: nn.Module) -> None:
     """In inference, PyTorch's encoder runs as one kernel, and calls none of its submodules."""
     if isinstance(module, nn.TransformerEncoderLayer):
@@ -395,6 +432,15 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
 
 
+def is_running_code_as_written() -> bool:
+    """Whether no tracer, transform or backward pass is following the code, or running it again."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transforming():
+        return False
+    is_recomputing = torch._C._current_graph_task_id() != -1
+    has_dispatch_mode = torch._C._len_torch_dispatch_stack() > 0
+    return not (is_recomputing or has_dispatch_mode or torch.fx._symbolic_trace._is_fx_tracing_flag)
+
+
 def differentiates_half_precision() -> bool:
     """Whether the backward pass is at an operation whose result was in half precision."""
     node = torch._C._current_autograd_node()
@@ -402,6 +448,6 @@ def differentiates_half_precision() -> bool:
     return torch.float16 in dtypes or torch.bfloat16 in dtypes
 
 
-def writes_in_place(operation: "torch._ops.OpOverload") -> bool:
+def writes_in_place(operation: Operation) -> bool:
     """Whether the operation changes one of its arguments."""
     return operation._schema.is_mutable

@@ -84,7 +84,9 @@ def is_writable(tensor: Tensor) -> bool:
     """Whether a pass can change its values in place, and they can be copied back."""
     if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return False
-    if tensor.is_meta or tensor.is_quantized or tensor.is_inference():
+    if tensor.is_meta or tensor.is_quantized:
+        return False
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return False
     return tensor.is_contiguous() or 0 not in tensor.stride()  # An expanded one is read-only.
 
@@ -128,10 +130,10 @@ class TensorSnapshot:
             elif habit.idle_writes < _IDLE_WRITES_OF_A_CONSTANT and not _is_packed_weight(tensor):
                 copy = arrays.lazy_clone(tensor) if tensor.nbytes < budget else None
                 budget -= 0 if copy is None else tensor.nbytes
-            if copy is None:
-                self._watched.append((tensor, arrays.version(tensor), habit))
-            else:
+            if copy is not None:
                 self._single.append((tensor, copy, habit))
+            elif not tensor.is_inference():  # Such a tensor counts no writes.
+                self._watched.append((tensor, arrays.version(tensor), habit))
 
     @torch.no_grad()
     def keep_finite_if(self, condition: Scalar) -> None:

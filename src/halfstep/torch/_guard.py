@@ -6,27 +6,33 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import _interrupts
+from halfstep._arrays import torch as arrays
 from halfstep.core import formats, machine, settings
 from halfstep.core.alarms import Advice
 from halfstep.core.rules import Rule
 from halfstep.core.status import StallMonitor, Status
 from halfstep.diagnosis.plan import Plan
+from halfstep.step import examination
 from halfstep.step.engine import Batch, StepResult, scaler_logs
 from halfstep.step.healing import HEALED_STEPS
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _precision, _reach, _stock
+from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _stock
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
-from halfstep.torch._recorded_step import RecordedStep, redo_in_float32_if_failed
+from halfstep.torch._others import OtherModels
+from halfstep.torch._recorded_step import RecordedStep, in_float32_after, redo_in_float32_if_failed
 from halfstep.torch._recording import RecordedPass, Recording
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler import Scaler
+from halfstep.torch._watch import Watch
+
+T = TypeVar("T")
 
 
 class Phase(enum.Enum):
@@ -47,7 +53,7 @@ class Guard:
     2. `decide`, which retries and heals. If it says so, the loop then steps its optimizer.
     3. `end_step`, once the loop has stepped its scheduler and counted the step.
 
-    After an exception it calls `abandon_step`.
+    If a pass raises, it calls `go_on_after`. After an exception it calls `abandon_step`.
     """
 
     def __init__(self, rule: Rule | None, retries: int, heal: bool, advice: Advice) -> None:
@@ -65,6 +71,9 @@ class Guard:
         self._has_told_of_no_loss = False
         self._step: RecordedStep | None = None
         self._signals = contextlib.ExitStack()
+        self._own_pass = contextlib.ExitStack()
+        self._others = OtherModels() if heal else None
+        self.watch = Watch()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Lightning sends its plugins to the processes that it spawns."""
@@ -105,10 +114,13 @@ class Guard:
             repeats = self.options.repeats_passes
             generators = _reach.global_generators([model, *owners]) if repeats else []
             trained = _optimizers.parameters(optimizer)
-            scope = Scope(model, trained, self._cache, owners, generators, owns_all_gradients)
+            scope = Scope(
+                model, trained, self._cache, owners, generators, owns_all_gradients, self._others
+            )
             self.recording = Recording(scope, repeats)
         recorded = self.recording.begin_pass(batch, run)
         self.phase = Phase.IN_PASS
+        self._own_pass.enter_context(_own_passes.marked())
         return recorded
 
     def _check_once(self, model: nn.Module, optimizer: Optimizer) -> None:
@@ -129,6 +141,11 @@ class Guard:
         self._followed = weakref.ref(model)
         self._unpickled_plan = Plan()
 
+    def watch_calls_of(self, model: nn.Module, owners: Sequence[object]) -> None:
+        """With `heal`, heal the calls of these models that are outside the training passes."""
+        if self._others is not None:
+            self.watch.over(model, [*owners, *self._others.seen()])
+
     def plan(self) -> Plan:
         """That of the latest model."""
         model = None if self._followed is None else self._followed()
@@ -139,6 +156,26 @@ class Guard:
         self._has_scaled = True
         return self.scaler.scale_loss(loss)
 
+    def go_on_after(self, error: Exception, run: Callable[[], T]) -> T:
+        """The pass has raised. With `heal`, give the loop what `run` returns in float32 instead.
+
+        Raises:
+            Exception: That error, unless float16 may be its cause.
+        """
+        recording = self.recording
+        if not self.options.heal or recording is None or recording.has_open_gap:
+            raise error
+        if not examination.could_be_healed(error, arrays.world_size(self.scaler.group) == 1):
+            raise error
+        return in_float32_after(error, recording, run)
+
+    def replay_latest(self) -> Tensor:
+        """For `go_on_after`: the whole of a pass that has a loss, forward and backward."""
+        assert self.recording is not None
+        loss = self.recording.replay_latest()
+        assert loss is not None
+        return loss
+
     def end_pass(self, loss: Tensor | None, is_last: bool) -> None:
         """The loop has run the micro-batch. `loss` is its share of the loss, if it had one."""
         self._expect("A micro-batch was ended", Phase.IN_PASS)
@@ -148,6 +185,7 @@ class Guard:
             if self.options.heal:
                 redo_in_float32_if_failed(self.recording, self.scaler.ranks)
             self.recording.open_gap()
+        self._own_pass.close()
         self.phase = Phase.BETWEEN_PASSES
 
     def decide(self, subject: Subject, optimizer: Optimizer) -> StepResult | None:
@@ -171,7 +209,8 @@ class Guard:
         has_lost_loss = self.options.heal and step.find_lost_losses()
         if losses or has_lost_loss:
             self.scaler.store.scale_on(self.recording.scope.main_device)
-            result = self.supervisor.run(step)
+            with _own_passes.marked():
+                result = self.supervisor.run(step)
             self._step = step
         else:
             result = None
@@ -192,6 +231,7 @@ class Guard:
         if about_no_loss:
             self._tell_of_no_loss(about_no_loss)
         if step is not None:
+            self.watch.count_step()
             self.supervisor.report(step)
 
     def abandon_step(self) -> None:
@@ -203,6 +243,7 @@ class Guard:
         self._step = None
         self._has_scaled = False
         self._about_no_loss = None
+        self._own_pass.close()
         self._signals.close()
 
     def _expect(self, event: str, *phases: Phase) -> None:
@@ -278,3 +319,4 @@ class Guard:
         self.scaler.replace(other.scaler.store.read())
         self.supervisor.healer = other.supervisor.healer
         self._followed = other._followed
+        other.watch.end()

@@ -4,6 +4,8 @@ An operation that computes is given a float32 copy, and what it writes to that i
 that only looks at the tensor, or makes a view of it, is given the tensor itself.
 """
 
+import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -223,6 +225,32 @@ def _on_copies(
     if name in _NORMS_WITH_STATISTICS:
         _store_statistics(copies, kwargs)
     return copies.original_of(result)
+
+
+def call_without_keeping_copies(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> object:
+    """Run a product. Its backward pass widens frozen operands anew, so no copy of them is kept."""
+    copies = Copies()
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        for stored, copy in copies.pairs:
+            if not stored.requires_grad and _compat.share_memory(saved, copy):
+                layout = (saved.shape, saved.stride(), saved.storage_offset())
+                return functools.partial(_widened_view, stored, *layout)
+        return saved.detach().detach
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
+            return func(*copies.of(args), **copies.of(kwargs))
+    finally:
+        copies.pairs.clear()  # The graph keeps `pack`.
+
+
+def _widened_view(
+    stored: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int
+) -> Tensor:
+    return stored.float().as_strided(shape, stride, offset)
 
 
 def is_collective(func: object) -> bool:

@@ -14,6 +14,15 @@ _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _WITHOUT_PRODUCTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm)
 
 
+class SideBySide(nn.Module):
+    """Holds several models, by their paths. It is never called."""
+
+    def __init__(self, models: dict[str, nn.Module]) -> None:
+        super().__init__()
+        for path, model in models.items():
+            self.add_module(_compat.MAIN_MODULE if path == ROOT else path, bare(model))
+
+
 def bare(model: nn.Module) -> nn.Module:
     """The model without its DDP or `DataParallel` wrapper, if it has one."""
     return model.module if isinstance(model, _WRAPPERS) else model

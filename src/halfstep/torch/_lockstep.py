@@ -59,6 +59,22 @@ class _Voting(_compat.TorchDispatchMode):
         return next(filter(None, arrays.gather(failure, self._group, self._device)))
 
 
+class CollectiveCounter(_compat.TorchDispatchMode):
+    """Counts the operations that other ranks have to run too."""
+
+    count = 0
+
+    def __torch_dispatch__(
+        self,
+        func: _compat.Operation,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        self.count += _compat.is_collective(func)
+        return func(*args, **(kwargs or {}))
+
+
 def run_together(run: Callable[[], T], model: nn.Module, group: Group, device: torch.device) -> T:
     """Return what `run` does, unless it raises on any rank. Then it raises on all."""
     if arrays.world_size(group) == 1:

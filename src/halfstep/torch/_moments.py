@@ -16,6 +16,7 @@ from halfstep.torch import _batches, _compat, _copies, _optimizers, _reach
 from halfstep.torch._attributes import AttributeSnapshot, Edit
 from halfstep.torch._carried import ModelSnapshot, is_plain_leaf
 from halfstep.torch._copies import MutationCache, TensorSnapshot
+from halfstep.torch._others import OtherModels
 
 
 @dataclasses.dataclass
@@ -31,6 +32,7 @@ class Scope:
         generators: Random generators that none of those holds.
         owns_all_gradients: Whether only these passes give gradients to the weights that the
             optimizer lacks. A hook of Lightning's may train such weights between two passes.
+        others: The models that a run which heals was seen to call. They are owners too.
     """
 
     model: nn.Module
@@ -39,11 +41,16 @@ class Scope:
     owners: Sequence[object] = ()
     generators: Sequence[object] = ()
     owns_all_gradients: bool = True
+    others: OtherModels | None = None
+
+    def all_owners(self) -> list[object]:
+        """`owners`, with the `others` that are known by now."""
+        return [*self.owners, *(self.others.seen() if self.others else ())]
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
         """Those of the model and the owners. A scope lasts one step, so they are listed once."""
-        held = [module for owner in self.owners for module in _reach.modules_held_by(owner)]
+        held = [module for owner in self.all_owners() for module in _reach.modules_held_by(owner)]
         return _compat.all_modules(self.model, *held)
 
     @functools.cached_property
@@ -101,11 +108,17 @@ class Moment:
 
     def edits_until(self, later: "Moment") -> list[Edit]:
         """What was changed between the two moments. Ask before either is restored."""
+        return [*self._edits_of_values(later), later.rewind_randomness]
+
+    def differs_from(self, later: "Moment") -> bool:
+        """In anything but the random state."""
+        return bool(self._edits_of_values(later))
+
+    def _edits_of_values(self, later: "Moment") -> list[Edit]:
         return [
             *self.attributes.edits_until(later.attributes),
             *self.carried.writes_until(later.carried),
             *self.tensors.edits_until(later.tensors),
-            later.rewind_randomness,
         ]
 
 

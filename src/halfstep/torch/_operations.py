@@ -10,7 +10,7 @@ from torch import Tensor
 from halfstep._arrays import torch as arrays
 from halfstep.diagnosis.trace import Trace
 from halfstep.integrations import bitsandbytes
-from halfstep.torch import _compat, _treated
+from halfstep.torch import _compat, _own_passes, _treated
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._halves import HALVES
 from halfstep.torch._multiply_adds import multiply_adds
@@ -28,6 +28,7 @@ def watched(trace: Trace, is_reference: bool) -> Iterator[None]:
     A model's own autocast stays off in a reference, and is float16 otherwise.
     """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_own_passes.marked())
         for device in ("cpu", _compat.ACCELERATOR):  # These put back the caller's own settings.
             stack.enter_context(torch.autocast(device, enabled=False))
         if is_reference:

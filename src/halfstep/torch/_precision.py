@@ -178,8 +178,13 @@ def _halve(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def as_reference(model: nn.Module) -> Iterator[None]:
-    """A block in which the model is in float32, and so is any other that this thread calls."""
+def as_reference(
+    model: nn.Module, meet: Callable[[nn.Module], None] | None = None
+) -> Iterator[None]:
+    """A block in which the model is in float32, and so is any other that this thread calls.
+
+    `meet` is given each of those others, before its first call.
+    """
     with contextlib.ExitStack() as undo:
 
         def widen(module: nn.Module) -> None:
@@ -192,6 +197,8 @@ def as_reference(model: nn.Module) -> Iterator[None]:
             is_wide = _repair.treatment_of(module) == Treatment.FLOAT32
             if is_wide or isinstance(module, torch.jit.ScriptModule):
                 return original(module, *args, **kwargs)
+            if meet is not None:
+                meet(module)
             widen(module)
             return vars(module)[_compat.CALL](*args, **kwargs)
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
 from halfstep.integrations import bitsandbytes, offloading
-from halfstep.torch import _compat, _layers, _operations, _precision, _repair, _treated, _widening
+from halfstep.torch import _compat, _layers, _operations, _peaks, _precision, _treated, _widening
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._engine import graph_of, loss_and_logs
+from halfstep.torch._others import Models
 from halfstep.torch._taps import METER, Taps, floats_in, range_of
 
 _NEEDS_WEIGHTS = "The model has lazy modules. Run it once, so that they get weights."
@@ -39,19 +40,27 @@ class ModelProbe(Probe):
     may_be_served_in_half = True
     meter = METER
 
-    def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable[..., object] | None, owners: Sequence[object] = ()
+    ) -> None:
+        """The models among `owners`, or held by them, are examined along with the model."""
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"`model` must be a torch.nn.Module. Received: a {type(model).__name__}"
             )
         self._model = _layers.bare(model) if isinstance(model, nn.DataParallel) else model
+        self._models = Models(self._model, owners)
+        self._whole = self._models.whole
         self._loss_fn = loss_fn
         self.loss_code = loss_fn
         self.has_loss = loss_fn is not None
-        self._devices = _devices_of(model)
+        self._is_tried_as_half = loss_fn is None
+        self._has_autocast = loss_fn is not None
+        self._devices = devices_of(self._whole)
+        self.float32_is_slow = any(device.type != "cpu" for device in self._devices)
         self._latest_inputs: dict[str, _InputSpec] = {}
 
-        modules = _layers.modules(model)
+        modules = _layers.modules(self._whole)
         lazy = [path for path, module in modules.items() if _lazy_tensors(module)]
         if ROOT in lazy:
             raise ValueError(_NEEDS_WEIGHTS)
@@ -60,7 +69,7 @@ class ModelProbe(Probe):
                 f"{len(lazy)} lazy module(s), from {lazy[0]} on, have no weights yet and were not "
                 "called, so they were left out.",
             )
-        self.has_full_range = _repair.is_treated(modules[ROOT])
+        self.has_full_range = self._models.have_full_range
         self._modules = {
             path: module for path, module in modules.items() if not _is_within(path, lazy)
         }
@@ -69,7 +78,7 @@ class ModelProbe(Probe):
         }
 
     def held_objects(self) -> Iterable[object]:
-        return [value for module in self._model.modules() for value in vars(module).values()]
+        return [value for module in self._whole.modules() for value in vars(module).values()]
 
     def bookmark_randomness(self) -> Callable[[], None]:
         return arrays.bookmark_randomness(self._devices)
@@ -100,12 +109,12 @@ class ModelProbe(Probe):
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
         is_reference = plan is None
         batch = map_arrays(functools.partial(_copy_input, self._input_dtype(is_reference)), batch)
-        with self._running(self._model, trace, plan) as undo:
-            _set_gradients_aside(self._model.parameters(), undo)
+        with self._running(self._whole, trace, plan) as undo:
+            _set_gradients_aside(self._whole.parameters(), undo)
             # The hooks go before the backward pass, where checkpointing would call them again.
-            with self._autocast(half=not is_reference), self._watching(trace, Taps(undo)):
+            with self._autocast(half=not is_reference), self._watching(trace, undo):
                 if self._loss_fn is None:
-                    trace.outputs = [range_of(x) for x in _outputs_of(self._model, batch)]
+                    trace.outputs = [range_of(x) for x in self._outputs(batch)]
                     return
                 result = self._loss_fn(self._model, batch)
                 with blame.checking_the_result():
@@ -126,11 +135,15 @@ class ModelProbe(Probe):
             outputs = floats_in(module(zeros))
         return range_of(outputs[0]) if outputs else None
 
+    def _outputs(self, batch: Batch) -> list[Tensor]:
+        """Call a model that has no loss."""
+        return _outputs_of(self._model, batch)
+
     def _input_dtype(self, is_reference: bool) -> torch.dtype | None:
         """What to cast the batch to. Under autocast it stays as it is."""
         if is_reference:
             return torch.float32
-        return None if self.has_loss else torch.float16
+        return torch.float16 if self._is_tried_as_half else None
 
     def _float_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """The layer, name and value of each floating-point weight or buffer, once if shared."""
@@ -155,24 +168,45 @@ class ModelProbe(Probe):
             undo.callback(_compat.reshard, model)
             _compat.reshard(model)
             _keep_lazy_modules_lazy(model, undo)
-            # A model in train mode may keep some parts in eval mode on purpose.
-            if not (trace.training and model.training):
-                for module in model.modules():
-                    undo.callback(setattr, module, "training", module.training)
-                model.train(trace.training)
+            self._set_mode(model, trace.training, undo)
             if plan is None:
-                undo.enter_context(_precision.as_reference(model))
+                undo.enter_context(
+                    _precision.as_reference(model, functools.partial(self._meet, undo))
+                )
                 undo.callback(self._note_half_precision, trace)
             else:
-                chosen = {self._modules[path]: how for path, how in plan.treatments.items()}
-                undo.enter_context(_precision.tried(model, chosen, halved=not self.has_loss))
+                undo.enter_context(self._tried(model, plan))
             undo.enter_context(_widening.quietly())
             undo.enter_context(bitsandbytes.weights_left_in_place(model))
             undo.enter_context(_compat.EAGER)
-            undo.enter_context(_compat.unsynced(model))
+            undo.enter_context(torch.autograd.set_detect_anomaly(False))
+            undo.enter_context(_compat.unsynced(self._model))
             undo.enter_context(torch.set_grad_enabled(trace.training))
             undo.enter_context(_operations.watched(trace, is_reference=plan is None))
             yield undo
+
+    def _set_mode(self, model: nn.Module, training: bool, undo: contextlib.ExitStack) -> None:
+        """A model in train mode may keep some parts in eval mode on purpose."""
+        if not (training and model.training):
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            model.train(training)
+
+    def _meet(self, undo: contextlib.ExitStack, other: nn.Module) -> None:
+        """A reference pass is about to call a module that is none of the probe's."""
+        undo.callback(ModelSnapshot(other).restore)
+
+    @contextlib.contextmanager
+    def _tried(self, model: nn.Module, plan: Plan) -> Iterator[None]:
+        """The layer as it is, or the models under the plan."""
+        members = self._models.members if model is self._whole else {ROOT: model}
+        parts = self._models.divided(plan.treatments)
+        with contextlib.ExitStack() as undo:
+            for outer, member in members.items():
+                own = parts.get(outer, {}).items()
+                chosen = {self._modules[_layers.joined(outer, path)]: how for path, how in own}
+                undo.enter_context(_precision.tried(member, chosen, self._is_tried_as_half))
+            yield
 
     def _note_half_precision(self, trace: Trace) -> None:
         trace.narrow_at = trace.narrow_at or _precision.left_in_half_precision(self._modules)
@@ -180,14 +214,22 @@ class ModelProbe(Probe):
     @contextlib.contextmanager
     def _autocast(self, half: bool) -> Iterator[None]:
         """A model that has no loss is tried in plain half precision, which is the harder test."""
-        enabled = half and self.has_loss
+        enabled = half and self._has_autocast
         with contextlib.ExitStack() as stack:
             for device_type in {device.type for device in self._devices}:
                 stack.enter_context(torch.autocast(device_type, torch.float16, enabled))
             yield
 
+    def _watching(
+        self, trace: Trace, undo: contextlib.ExitStack
+    ) -> contextlib.AbstractContextManager[None]:
+        if trace.watching:
+            return self._recording(trace, Taps(undo))
+        leaves = [module for path, module in self._modules.items() if self.layers[path].is_leaf]
+        return _peaks.noted_in(trace, leaves)
+
     @contextlib.contextmanager
-    def _watching(self, trace: Trace, taps: Taps) -> Iterator[None]:
+    def _recording(self, trace: Trace, taps: Taps) -> Iterator[None]:
         """Record what goes into each layer, and what comes out."""
 
         @_treated.untreated
@@ -201,9 +243,8 @@ class ModelProbe(Probe):
         def leave(path: str, _: nn.Module, args: object, output: object) -> None:
             taps.record(trace.leave(path), output)
 
-        watched = self._modules if trace.watching else {}
         with contextlib.ExitStack() as hooks:
-            for path, module in watched.items():
+            for path, module in self._modules.items():
                 if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
                     continue
                 before = functools.partial(enter, path)
@@ -223,7 +264,7 @@ class ModelProbe(Probe):
                 trace.weight_gradients[path, name] = range_of(weight.grad, masks=False)
 
 
-def _devices_of(model: nn.Module) -> set[torch.device]:
+def devices_of(model: nn.Module) -> set[torch.device]:
     """Those on which it computes. An offloaded weight is on "meta" between passes."""
     devices = {weight.device for weight in model.parameters() if not weight.is_meta}
     for module in model.modules():
@@ -280,13 +321,17 @@ def _outputs_of(model: nn.Module, inputs: Batch) -> list[Tensor]:
         ) from None
 
     result = model(*args, **kwargs)
-    # Distributions, as a VAE's encoder returns them, hold their tensors as attributes.
-    opened = map_arrays(lambda x: x if isinstance(x, Tensor) else vars(x), result, _is_distribution)
-    outputs = floats_in(opened)
+    outputs = floats_in_result(result)
     with blame.checking_the_result():
         if not outputs:
             raise ValueError("The model's output holds no floating-point tensor. Pass a `loss_fn`.")
     return outputs
+
+
+def floats_in_result(result: object) -> list[Tensor]:
+    """Distributions, as a VAE's encoder returns them, hold their tensors as attributes."""
+    opened = map_arrays(lambda x: x if isinstance(x, Tensor) else vars(x), result, _is_distribution)
+    return floats_in(opened)
 
 
 def _is_distribution(x: object) -> bool:

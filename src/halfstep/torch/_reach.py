@@ -1,6 +1,7 @@
 """Finds the modules and the random generators that a step uses, besides its model's."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import sys
@@ -18,12 +19,17 @@ _MOST_SEARCHED = 16  # Items of a list or a dict, among which to look for module
 def owners_of(function: Callable[..., object], named: list[Any]) -> list[object]:
     """The modules among what a loss function names, and the object whose method it is, if any."""
     owners: list[object] = [*_modules_among(named)]
+    owner = owner_of(function)
+    return owners if owner is None else [*owners, owner]
+
+
+def owner_of(function: object) -> object:
+    """The object whose method it is, or itself if it is no mere function. Otherwise `None`."""
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__self__", function)
-    if not (inspect.isroutine(owner) or inspect.isclass(owner) or inspect.ismodule(owner)):
-        owners.append(owner)
-    return owners
+    is_code = inspect.isroutine(owner) or inspect.isclass(owner) or inspect.ismodule(owner)
+    return None if is_code else owner
 
 
 def generators_of(function: Callable[..., object], named: list[Any]) -> list[object]:
@@ -59,22 +65,34 @@ def _modules_among(values: Iterable[Any]) -> list[nn.Module]:
     return [value for value in candidates if isinstance(value, nn.Module)]
 
 
-def named_by(function: Callable[..., object]) -> list[Any]:
+def named_by(function: object) -> list[Any]:
     """What its code names, and the code of the helpers that were written beside it."""
     values: list[Any] = []
     while isinstance(function, functools.partial):
         values += [function.func, *function.args, *function.keywords.values()]
+        function = function.func
+    return values + [value for each in code_of(function) for value in _named_in_code_of(each)]
+
+
+def code_of(function: object) -> list[types.FunctionType]:
+    """The Python function behind something callable, and then those helpers."""
+    while isinstance(function, functools.partial):
         function = function.func
     code = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     code = getattr(code, "__func__", code)
     functions = [code] if inspect.isfunction(code) else []
     for each in functions:
         for value in _named_in_code_of(each):
-            values.append(value)
             is_helper = inspect.isfunction(value) and value.__globals__ is each.__globals__
             if is_helper and value not in functions:
                 functions.append(value)
-    return values
+    return functions
+
+
+def globals_assigned_by(function: types.FunctionType) -> set[str]:
+    """The names that it declares `global`, and gives values."""
+    instructions = dis.get_instructions(function)
+    return {each.argval for each in instructions if each.opname == "STORE_GLOBAL"}
 
 
 def _named_in_code_of(function: types.FunctionType) -> list[Any]:

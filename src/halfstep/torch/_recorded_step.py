@@ -1,7 +1,10 @@
 """The step of a loop that someone else owns, and that has made the first attempt itself."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,16 +17,17 @@ from halfstep.step import program
 from halfstep.step.engine import Batch, Logs, Pass, StepResult
 from halfstep.torch import _compat, _lockstep
 from halfstep.torch._engine import Part, TorchEngine, TorchSnapshot
-from halfstep.torch._moments import Moment
 from halfstep.torch._recording import Recording
 from halfstep.torch._repeatable import Subject, TorchStep, in_float32
 from halfstep.torch._scaler import Scaler
 from halfstep.torch._updater import UnscalingUpdater
 
+T = TypeVar("T")
+
 _MADE_BY_THE_TRAINER = (
-    "The trainer made these inputs, in a part of the step that is not run again. If it runs a "
-    "model there, as GRPO does for the reference's log-probabilities, float16 may be the cause. "
-    "Then repair that model before training, with `halfstep.diagnose` and `halfstep.repair`."
+    "The trainer made these inputs, in a part of the step that is not run again. If it computes "
+    "them in float16, that may be the cause. Then apply `halfstep.full_range` to the models that "
+    "it runs there."
 )
 
 
@@ -62,14 +66,9 @@ class RecordedStep(TorchStep):
     def _has_loss_in_float32(self, number: int) -> bool:
         recorded = self._recording.passes[number]
         model, loss_fn = self._subject
-        assert recorded.start is not None
         assert loss_fn is not None
-        self._recording.work_out_gaps()
-        now = Moment(self._scope, whole=True)
         try:
-            recorded.start.restore()
-            self._recording.restore_batches()
-            with in_float32(model):
+            with self._recording.visiting(number), in_float32(model):
                 loss = loss_fn(model, recorded.inputs)
             return isinstance(loss, Tensor) and bool(loss.isfinite())
         except (RuntimeError, MemoryError) as error:
@@ -77,13 +76,19 @@ class RecordedStep(TorchStep):
                 raise
             self.has_unchecked_pass = True
             return False
-        finally:
-            now.restore()
+
+    def _rewound(self) -> contextlib.AbstractContextManager[None]:
+        return self._recording.visiting(0)
+
+    def start_over(self) -> None:
+        self.rewind()
+        self._has_first_attempt = False
 
     def _run(self, pieces: int) -> StepResult:
         recording = self._recording
-        first = self._first_attempt() if self._has_first_attempt else None
+        is_first = self._has_first_attempt
         self._has_first_attempt = False
+        first = self._first_attempt() if is_first else None
         carried = self._scope.carried() if first is None else recording.carried
         count = len(recording.passes)
         # The data of each part is the number of the pass to replay.
@@ -109,13 +114,20 @@ class RecordedStep(TorchStep):
         return [weight for weight in untrained if id(weight) in in_model]
 
     def _first_attempt(self) -> Pass:
+        for recorded in self._recording.passes:
+            if recorded.error is not None:
+                self._is_in_pass = True
+                raise recorded.error
         passes = enumerate(self._recording.passes)
         first, *rest = [self._share(number, recorded.loss) for number, recorded in passes]
         loss = sum(rest, first)
         return Pass(self._scope.trained, {"loss": loss}, arrays.is_finite(loss).to(self._device))
 
     def _replay(self, part: Part) -> Logs:
-        return {"loss": self._share(part.data, self._recording.replay(part.data))}
+        self._is_in_pass = True
+        loss = self._recording.replay(part.data)
+        self._is_in_pass = False
+        return {"loss": self._share(part.data, loss)}
 
     def _share(self, number: int, loss: Tensor | None) -> Tensor:
         """A pass's share of the step's loss."""
@@ -164,3 +176,23 @@ def redo_in_float32_if_failed(recording: Recording, ranks: arrays.Group) -> None
                 raise
         recording.rewind_latest()  # The healer will tell that float32 does not fit.
         recording.replay_latest()
+
+
+def in_float32_after(error: Exception, recording: Recording, run: Callable[[], T]) -> T:
+    """The latest pass has raised. Return what `run` gives from its start in float32, if anything.
+
+    The loop can then go on to the end of the update, where the error is healed or raised.
+
+    Raises:
+        Exception: That error, if float32 raises too.
+    """
+    recording.rewind_latest()
+    recording.passes[-1].restore_batch()
+    model = recording.scope.model
+    _compat.forget_unfinished_pass(model)
+    with contextlib.suppress(Exception):  # The user is to see the first error, and no other.
+        with _compat.without_gradient_sync(model), in_float32(model):
+            result = run()
+        recording.passes[-1].error = error
+        return result
+    raise error

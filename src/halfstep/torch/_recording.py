@@ -5,8 +5,9 @@ it loads a batch, calls hooks, or generates text. Those are gaps. A replay does 
 again. It makes the changes that the gap made, and moves the random state to where the gap left it.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -45,6 +46,7 @@ class RecordedPass:
         restore_batch: Gives the batch back the contents that it had when the pass began.
         restore_inputs: The same for the inputs that `prepare_once` made, if it did.
         loss: Its share of the loss in the first attempt, if it had one.
+        error: What the first attempt raised, if the loop was given float32's results instead.
     """
 
     batch: Batch
@@ -53,6 +55,7 @@ class RecordedPass:
     restore_batch: Undo
     restore_inputs: Undo | None = None
     loss: Tensor | None = None
+    error: Exception | None = None
     start: Moment | None = None
     gap_before: _Gap | None = None
     gaps_inside: list[_Gap] = dataclasses.field(default_factory=list)
@@ -173,6 +176,26 @@ class Recording:
             self._moments.pop().restore()
         self.restore_batches()
         self._first.rewind_randomness()
+
+    @contextlib.contextmanager
+    def visiting(self, number: int) -> Iterator[None]:
+        """A block at the start of that pass, after which the first attempt is as it was."""
+        start = self.passes[number].start
+        assert start is not None
+        self.work_out_gaps()
+        now = Moment(self.scope, whole=True)
+        data = [part for recorded in self.passes for part in (recorded.batch, recorded.inputs)]
+        restore_data = bookmark_batch(*data)
+        gradients = [(weight, weight.grad) for weight in self.carried.untrained]
+        try:
+            start.restore()
+            self.restore_batches()
+            yield
+        finally:
+            now.restore()
+            restore_data()
+            for weight, gradient in gradients:
+                weight.grad = gradient
 
     def restore_batches(self) -> None:
         """Undo what the passes did to their inputs."""

@@ -37,10 +37,11 @@ OVERRIDES = (
     _compat.CONVERT,
     _compat.REPLICATE,
     _compat.SCRIPT,
+    _compat.WHOLE_CALL,
     PINNED,
     _RESCALED,
 )
-"""The attributes that a repair may set on a module."""
+"""The attributes that a repair, or a watch over its calls, may set on a module."""
 
 
 def _do_nothing(module: nn.Module, args: object) -> None:

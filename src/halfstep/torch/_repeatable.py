@@ -20,8 +20,17 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe, Trace
 from halfstep.step.engine import Batch, StepResult
 from halfstep.step.repeatable import RepeatableCall, RepeatableStep, Undo
-from halfstep.torch import _batches, _compat, _lockstep, _operations, _precision
+from halfstep.torch import (
+    _batches,
+    _compat,
+    _dropout,
+    _lockstep,
+    _operations,
+    _precision,
+    _users_state,
+)
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
+from halfstep.torch._others import Models
 from halfstep.torch._probe import ModelProbe
 from halfstep.torch._scaler import Scaler
 
@@ -73,6 +82,7 @@ class TorchStep(RepeatableStep):
         self._optimizer = optimizer
         self._scaler = scaler
         self._loss: Scalar = 0.0  # This rank's, in the latest attempt.
+        self._is_in_pass = False  # It stays true after an exception in a forward or backward pass.
         self.shared_batches: list[Batch] | None = None  # The batches that all ranks diagnose.
 
     @abc.abstractmethod
@@ -89,10 +99,33 @@ class TorchStep(RepeatableStep):
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
         if self.options.heal and self._scaler.ranks is arrays.ALONE:
             raise ValueError("`heal` needs every rank on every step, so it cannot run under join.")
+        self._is_in_pass = False
         with in_float32(self._subject.model) if float32 else contextlib.nullcontext():
             result = self._run(pieces)
         self._loss = result.logs["loss"]
         return result
+
+    @contextlib.contextmanager
+    def at_start(self) -> Iterator[None]:
+        self._share_plans()
+        with self._rewound(), _dropout.off_unless_on_cpu(self._scope.modules, self._device):
+            yield
+
+    def _rewound(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which all is as it was before the step's first pass."""
+        return contextlib.nullcontext()
+
+    def _share_plans(self) -> None:
+        """Each rank heals its own evaluation, and all have to examine and save the same model."""
+        if self.is_alone:
+            return
+        for plan in self.gather(_precision.current_plan(self._subject.model)):
+            current = _precision.current_plan(self._subject.model)
+            if (current | plan).treatments != current.treatments:
+                _precision.apply(self._subject.model, plan)
+
+    def can_go_on_after(self, error: Exception) -> bool:
+        return self._is_in_pass
 
     def bookmark(self) -> Undo:
         return Moment(self._scope, whole=True).restore
@@ -124,11 +157,17 @@ class TorchStep(RepeatableStep):
             raise NotFloat16Error("The model does not compute in float16.")
         return _StepProbe(self._subject, self._scope, self._set_up_for)
 
+    def _models(self) -> Models:
+        return Models(self._subject.model, _owners_of_models(self._scope))
+
     def plan(self) -> Plan:
-        return _precision.current_plan(self._subject.model)
+        return self._models().plan()
+
+    def plan_with_full_range(self) -> Plan:
+        return self._models().plan_with_full_range()
 
     def repair(self, plan: Plan) -> Undo:
-        return _precision.apply_undoably(self._subject.model, plan)
+        return self._models().repair(plan)
 
     @property
     def is_alone(self) -> bool:
@@ -165,13 +204,19 @@ class TorchStep(RepeatableStep):
         return step
 
 
+def _owners_of_models(scope: Scope) -> list[object]:
+    """Only healing looks at other models. A stall's report is for `repair(model, report)`."""
+    return scope.all_owners() if scope.others else []
+
+
 class _StepProbe(ModelProbe):
     """Runs a micro-batch as the step ran it, and takes back all that the run changes."""
 
     def __init__(self, subject: Subject, scope: Scope, set_up_for: Callable[[int], None]) -> None:
-        super().__init__(subject.model, subject.loss_fn)
+        super().__init__(subject.model, subject.loss_fn, _owners_of_models(scope))
         self._scope = scope
         self._set_up_for = set_up_for
+        self._functions = _users_state.functions_of(scope.modules, [subject.loss_fn, *scope.owners])
 
     def held_objects(self) -> Iterable[object]:
         return [*self._scope.attributes().generators, *self._scope.generators]
@@ -184,7 +229,16 @@ class _StepProbe(ModelProbe):
                 # That may have put in containers that the first moment has not seen.
                 undo.callback(Moment(self._scope).restore_values)
             undo.callback(bookmark_batch(batch.data))
+            undo.callback(_users_state.bookmark(self._functions))
             super().run(batch.data, trace, plan)
+
+    def _set_mode(self, model: nn.Module, training: bool, undo: contextlib.ExitStack) -> None:
+        """Each module stays in the mode in which the step runs it."""
+
+    def _meet(self, undo: contextlib.ExitStack, other: nn.Module) -> None:
+        super()._meet(undo, other)
+        if self._scope.others is not None:
+            self._scope.others.note(other)
 
 
 def _moved(tree: Batch, device: torch.device | str) -> Batch:

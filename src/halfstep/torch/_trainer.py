@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,14 @@ from halfstep.core.sam import SAM
 from halfstep.core.status import Status
 from halfstep.step.engine import Batch, Logs
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _precision, _reach, _scaler
+from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _scaler
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
+from halfstep.torch._others import OtherModels
 from halfstep.torch._trainer_step import Recipe, TrainerStep
+from halfstep.torch._watch import Watch
+
+_NOT_PICKLED = ("_cache", "_others", "_watch")
 
 
 class Trainer:
@@ -96,17 +100,30 @@ class Trainer:
         self._scaler = _scaler.Scaler(settings.choose_rule(rule), process_group)
         self._scaler.joins.follow_models_in(model)
         self._supervisor = Supervisor(self._scaler.monitor)
+        self._start_in_this_process()
+        self._watch_calls(self._scope().owners)
+
+    def _start_in_this_process(self) -> None:
+        """Make the attributes that a pickle leaves out."""
         self._cache = MutationCache()
+        self._others = OtherModels() if self._options.heal else None
+        self._watch = Watch()
+
+    def _watch_calls(self, owners: Sequence[object]) -> None:
+        """With `heal`, heal the calls that the user makes to evaluate, predict or generate."""
+        if self._options.heal:
+            self._watch.over(self.model, owners)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_cache"}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         """Read a pickle. Those of the first two releases lack some attributes."""
         scaler = stored["_scaler"]
         stored.setdefault("_weight_fn", None)
         stored.setdefault("_supervisor", Supervisor(scaler.monitor, scaler.released_healer))
-        vars(self).update(stored, _cache=MutationCache())
+        vars(self).update(stored)
+        self._start_in_this_process()
         scaler.joins.follow_models_in(self.model)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
@@ -124,12 +141,13 @@ class Trainer:
             clip_norm=self._clip_norm,
             has_scheduler=self.scheduler is not None,
         )
-        step = TrainerStep(
-            batch, recipe, self._scope(), self.optimizer, self._scaler, self._options
-        )
-        with self._supervisor.running(step) as result:
+        scope = self._scope()
+        step = TrainerStep(batch, recipe, scope, self.optimizer, self._scaler, self._options)
+        with _own_passes.marked(), self._supervisor.running(step) as result:
             if self.scheduler is not None and result.applied:
                 self.scheduler.step()
+        self._watch.count_step()
+        self._watch_calls(scope.all_owners())
         return {name: _as_tensor(value) for name, value in result.logs.items()}
 
     def _scope(self) -> Scope:
@@ -141,7 +159,7 @@ class Trainer:
         if self._options.repeats_passes:
             generators = _reach.generators_of(self._loss_fn, named)
             generators += _reach.global_generators([self.model])
-        return Scope(self.model, trained, self._cache, owners, generators)
+        return Scope(self.model, trained, self._cache, owners, generators, others=self._others)
 
     def _halfstep_subject(self) -> tuple[object, ...]:
         """What `diagnose` is to try."""

@@ -98,6 +98,12 @@ class TrainerStep(TorchStep):
         return parts
 
     def _backward(self, part: Part) -> Logs:
+        self._is_in_pass = True
+        logs = self._add_gradients(part)
+        self._is_in_pass = False
+        return logs
+
+    def _add_gradients(self, part: Part) -> Logs:
         model = self._scope.model
         with _compat.autocast_for(model, self._recipe.dtype):
             result = self._recipe.loss_fn(model, part.data)

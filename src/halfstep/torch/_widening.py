@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfstep.torch import _compat, _halves
@@ -100,6 +100,11 @@ class Widening(TorchFunctionMode):
                 return _rescaled(name, args, kwargs)
             if name == "linear" and _has_frozen_half_weight(args):
                 return _linear_without_copy(*args, **kwargs)
+            is_usual = _is_plain_autograd() and not (
+                _halves.writes_in_place(name) or "out" in kwargs
+            )
+            if is_usual and torch.is_grad_enabled() and any(map(_is_frozen_half_weight, args)):
+                return _halves.call_without_keeping_copies(func, args, kwargs)
             return _halves.call(name, func, args, kwargs)
 
 
@@ -195,8 +200,21 @@ def _tensors_in(values: list[Any]) -> list[Tensor]:
     return tensors
 
 
+def _is_plain_autograd() -> bool:
+    return not (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or _compat.is_transforming()
+    )
+
+
+def _is_frozen_half_weight(x: object) -> bool:
+    """Or a view of one, such as its transpose."""
+    if not isinstance(x, Tensor) or x.dtype not in HALVES or x.requires_grad:
+        return False
+    return isinstance(x, nn.Parameter) or isinstance(_compat.base_of(x), nn.Parameter)
+
+
 def _has_frozen_half_weight(args: tuple[Any, ...]) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _compat.is_transforming():
+    if not _is_plain_autograd():
         return False
     weight = args[1] if len(args) > 1 else None
     if not isinstance(weight, Tensor) or weight.dtype not in HALVES:

@@ -1,0 +1,76 @@
+"""Snapshots of the variables that the user's functions and hooks name: counters, lists, meters.
+
+A check runs them on a batch on which nothing has failed, so it must leave no mark there either.
+"""
+
+import contextlib
+import functools
+import inspect
+import site
+import sysconfig
+import types
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from halfstep.step.repeatable import Undo
+from halfstep.torch import _compat, _reach
+from halfstep.torch._attributes import AttributeSnapshot
+
+_LIBRARY_FOLDERS = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+)
+
+_METHODS = ("forward", "compute_loss", "training_step")
+
+
+def functions_of(modules: Iterable[nn.Module], others: Iterable[object]) -> list[object]:
+    """The user's own hooks and methods that a pass may run. `others` are functions or trainers."""
+    modules = list(modules)
+    others = list(others)
+    classes = dict.fromkeys(map(type, [*modules, *others]))
+    methods = [getattr(cls, name, None) for cls in classes for name in _METHODS]
+    hooks = [hook for module in modules for hook in _compat.hooks_of(module)]
+    return [each for each in (*methods, *hooks, *others) if callable(each) and _is_users(each)]
+
+
+def bookmark(functions: list[object]) -> Undo:
+    """Return a function that gives their variables back what they hold now."""
+    values: list[object] = []
+    restores: list[Undo] = []
+    for function in functions:
+        values += [*_reach.named_by(function), _reach.owner_of(function)]
+        for code in _reach.code_of(function):
+            restores += _bookmark_variables(code)
+    # Each is noted as the attribute of an object is, with limits of its own.
+    holders = [types.SimpleNamespace(value=value) for value in values]
+    restores.append(AttributeSnapshot(holders).restore)
+
+    def restore() -> None:
+        for each in restores:
+            each()
+
+    return restore
+
+
+def _bookmark_variables(function: types.FunctionType) -> list[Undo]:
+    """Of those that it may assign, with `global` or `nonlocal`."""
+    restores: list[Undo] = []
+    table = function.__globals__
+    for name in _reach.globals_assigned_by(function) & table.keys():
+        restores.append(functools.partial(table.__setitem__, name, table[name]))
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            restores.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+    return restores
+
+
+def _is_users(function: Callable[..., object]) -> bool:
+    """What an installed library's hook holds, as FSDP's does, is that library's to keep right."""
+    codes = _reach.code_of(function)
+    if not codes:
+        return inspect.isbuiltin(function)  # As `gradients.append` is.
+    is_ours = (codes[0].__module__ or "").partition(".")[0] == "halfstep"
+    return not (is_ours or codes[0].__code__.co_filename.startswith(_LIBRARY_FOLDERS))

@@ -1,0 +1,218 @@
+"""`heal=True` outside the training passes: in evaluation, prediction and generation.
+
+Whatever loop does those, it calls the model. So the outermost call is what gets checked and healed,
+before a sampler or a metric can see its result.
+"""
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from halfstep import _patching
+from halfstep._arrays import torch as arrays
+from halfstep.diagnosis.trace import ROOT
+from halfstep.integrations import bitsandbytes, offloading, torchmetrics
+from halfstep.step.calls import CallHealer
+from halfstep.step.checking import INTERVAL
+from halfstep.step.messages import Messages
+from halfstep.torch import _compat, _layers, _lockstep, _own_passes
+from halfstep.torch._copies import MutationCache
+from halfstep.torch._module_call import Callee, ModuleCall
+from halfstep.torch._moments import Scope
+from halfstep.torch._others import Models
+
+_TITLE = "Inference"
+
+
+class Wrapping(NamedTuple):
+    """A trainer has put a module's `forward` under float16 autocast, for the length of a block."""
+
+    module: nn.Module
+    block: _patching.Liftable
+
+
+WRAPPING = contextvars.ContextVar[Wrapping | None]("wrapping", default=None)
+
+
+class Watch:
+    """Over the calls of one run's models. It is on them until it is ended, or they are copied."""
+
+    def __init__(self) -> None:
+        self._doors = weakref.WeakKeyDictionary[nn.Module, _Door]()
+        self._told = Messages()
+        self._asked: list[int] = []
+        self._steps = 0
+
+    def over(self, model: nn.Module, owners: Sequence[object]) -> None:
+        """Watch the model and the owners' models. It costs little to say so again."""
+        asked = [id(model), *map(id, owners)]
+        bare = _layers.bare(model)
+        if asked == self._asked and (self._is_watching(bare) or _compat.is_fully_sharded(bare)):
+            return
+        self._asked = asked
+        for member in Models(model, owners).members.values():
+            if any(map(_compat.is_fully_sharded, member.modules())):
+                continue  # No rank can run it alone.
+            for module in _entrances(member):
+                if not self._is_watching(module):
+                    self._doors[module] = _Door(module, _layers.bare(member), self._told)
+
+    def _is_watching(self, module: nn.Module) -> bool:
+        """Compiling it in place takes the door away, and so does the watch of a later run."""
+        return module in self._doors and vars(module).get(_compat.WHOLE_CALL) is self._doors[module]
+
+    def check_next(self) -> None:
+        """Compare the next call of each with float32."""
+        for door in self._doors.values():
+            door.check_next()
+
+    def count_step(self) -> None:
+        """Training changes the weights, so a check is due after as many steps as calls."""
+        self._steps += 1
+        if self._steps % INTERVAL == 0:
+            self.check_next()
+
+    def end(self) -> None:
+        """Leave the models as they were, but for their repairs."""
+        for door in self._doors.values():
+            door.remove()
+        self._doors.clear()
+
+
+def _entrances(model: nn.Module) -> list[nn.Module]:
+    """The model, each pretrained one in it, and their children that have weights."""
+    bare = _layers.bare(model)
+    root = _layers.all_modules(bare)[ROOT]
+    pretrained = [module for module in bare.modules() if hasattr(type(module), "save_pretrained")]
+    found: list[nn.Module] = [model] if isinstance(model, nn.DataParallel) else []
+    found += [bare, root, *pretrained]
+    for outer in (root, *pretrained[:1]):
+        found += _children_with_weights(outer)
+    return [each for each in dict.fromkeys(found) if not isinstance(each, torch.jit.ScriptModule)]
+
+
+def _children_with_weights(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _children_with_weights(child)
+        elif next(child.parameters(), None) is not None and not torchmetrics.is_metric(child):
+            yield child
+
+
+class _Door:
+    """Stands in for the calls of one module. It keeps neither that nor the model alive."""
+
+    def __init__(self, module: nn.Module, model: nn.Module, told: Messages) -> None:
+        self._module = weakref.ref(module)
+        self._model = weakref.ref(model)
+        earlier = vars(module).get(_compat.WHOLE_CALL)
+        self._compiled: Callable[..., object] | None = (
+            earlier._compiled if isinstance(earlier, _Door) else earlier
+        )
+        self._healer = CallHealer(_TITLE, told)
+        self._cache = MutationCache()
+        self._may_change_model = True
+        self._needs_other_ranks: dict[bool, bool] = {}  # By whether it is in training mode.
+        _compat.keep_from_replicas(_Door)
+        vars(module)[_compat.WHOLE_CALL] = self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Some modules pickle all their attributes. This one becomes `None`."""
+        return type(None), ()
+
+    def __bool__(self) -> bool:
+        """PEFT takes a module to be compiled if this attribute is true."""
+        return self._compiled is not None
+
+    def remove(self) -> None:
+        """Give the module back what it had."""
+        attributes = getattr(self._module(), "__dict__", {})
+        if attributes.get(_compat.WHOLE_CALL) is self:
+            del attributes[_compat.WHOLE_CALL]
+            if self._compiled is not None:
+                attributes[_compat.WHOLE_CALL] = self._compiled
+
+    def check_next(self) -> None:
+        """Compare the next call with float32."""
+        self._healer.check_next()
+        self._may_change_model = True
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling() or _own_passes.is_inside():
+            return self._run(*args, **kwargs)
+        module = self._module()
+        assert module is not None
+        with _own_passes.marked():
+            is_training = module.training and torch.is_grad_enabled()
+            if is_training or not _compat.is_running_code_as_written():
+                return self._run(*args, **kwargs)
+            return self._run_outermost(module, (args, kwargs))
+
+    def _run(self, /, *args: object, **kwargs: object) -> object:
+        if self._compiled is not None:
+            return self._compiled(*args, **kwargs)
+        return getattr(self._module(), _compat.CALL)(*args, **kwargs)
+
+    def _run_outermost(
+        self, module: nn.Module, batch: tuple[tuple[object, ...], dict[str, object]]
+    ) -> object:
+        model = self._model() or module
+        wrapping = WRAPPING.get()
+        has_autocast = _has_autocast(module, wrapping)
+        if self._needs_other_ranks.get(module.training) or not (has_autocast or _is_half(module)):
+            return self._run(*batch[0], **batch[1])
+        block = _patching.Liftable(contextlib.nullcontext) if wrapping is None else wrapping.block
+
+        def run(*args: object, **kwargs: object) -> object:
+            with block:
+                return self._run(*args, **kwargs)
+
+        weights = [weight for weight in model.parameters() if not weight.is_meta]
+        scope = Scope(model, weights, self._cache, owns_all_gradients=False)
+        callee = Callee(module, scope, run, has_autocast)
+        with block.lifted():  # A repair has to go underneath the wrapper.
+            call = ModuleCall(callee, batch, self._may_change_model or module.training)
+            result = self._heal(call, module.training)
+            self._may_change_model = call.may_have_changed_model()
+        return result
+
+    def _heal(self, call: ModuleCall, is_in_training_mode: bool) -> object:
+        if arrays.world_size() > 1 and is_in_training_mode not in self._needs_other_ranks:
+            with _lockstep.CollectiveCounter() as collectives:
+                answer = call.attempt()
+            self._needs_other_ranks[is_in_training_mode] = collectives.count > 0
+            if collectives.count:  # They would wait for ever on a rank that ran it again.
+                return answer.value
+            call.rewind()
+        try:
+            return self._healer.run(call)
+        except Exception as error:  # It is raised again.
+            if not isinstance(error, Warning):
+                call.return_to_error()
+            raise
+
+
+def _has_autocast(module: nn.Module, wrapping: Wrapping | None) -> bool:
+    """Whether a call of the module runs under float16 autocast."""
+    if wrapping is not None and (wrapping.module is module or _wraps(module, wrapping.module)):
+        return True
+    if offloading.has_accelerates_autocast(module):
+        return True
+    devices = filter(torch.is_autocast_enabled, ("cpu", _compat.ACCELERATOR))
+    return any(torch.get_autocast_dtype(device) == torch.float16 for device in devices)
+
+
+def _wraps(outer: nn.Module, inner: nn.Module) -> bool:
+    return _compat.is_wrapper(outer) and any(child is inner for child in outer.children())
+
+
+def _is_half(module: nn.Module) -> bool:
+    """Whether it computes in float16 without autocast."""
+    if any(weight.dtype == torch.float16 for weight in module.parameters()):
+        return True
+    return any(map(bitsandbytes.computes_in_float16, module.modules()))
