@@ -65,13 +65,13 @@ def test_searches_that_find_no_plan_become_rare():
 
     def counted(model, x):
         calls[-1] += 1
-        return distance_from_one(model, x)
+        return overflows_outside_the_model(model, x)
 
     model = make_model()
-    trainer = Trainer(counted, model, sgd(model), rule=Fixed(2.0**30), heal=True)
+    trainer = Trainer(counted, model, sgd(model), rule=Fixed(64), heal=True)
     for _ in range(20):
         calls.append(0)
-        trainer.step(inputs())
+        trainer.step(inputs(size=TOO_LARGE))
     searches = [step for step, count in enumerate(calls) if count > min(calls)]
     assert trainer.status().healed_steps == 20
     assert searches[0] == 0

@@ -88,10 +88,11 @@ def test_the_float32_step_after_a_repair_that_did_not_help_has_the_same_draws():
     def randomly_weighted(model, batch):
         return distance_and_penalty(model, batch) * torch.rand(())
 
-    trainer = make_trainer(randomly_weighted, rule=Fixed(2.0**30))  # Too high for any repair.
-    actual = update(trainer, [NEEDS_A_REPAIR] * 2)
+    beyond_repair = {"x": NEEDS_A_REPAIR["x"], "z": HAS_NO_PLAN["z"]}
+    trainer = make_trainer(randomly_weighted)
+    actual = update(trainer, [beyond_repair] * 2)
     reference = make_trainer(randomly_weighted, dtype=torch.float32, rule=Fixed(1), heal=False)
-    expected = update(reference, [NEEDS_A_REPAIR] * 2)
+    expected = update(reference, [beyond_repair] * 2)
     assert (actual - expected).norm() < 0.01 * expected.norm()
     assert trainer.status().healed_steps == 2
 

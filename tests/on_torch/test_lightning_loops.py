@@ -329,7 +329,10 @@ def test_a_step_without_a_loss_need_not_fit_in_float32():
             return None if batch_idx == 1 else super().training_step(x, batch_idx)
 
     plugin = healing()
-    with pytest.warns(RuntimeWarning, match="returned None.*float32 runs out of memory"):
+    with (
+        pytest.warns(RuntimeWarning, match="returned None.*float32 runs out of memory"),
+        pytest.warns(RuntimeWarning, match="not enough memory to compare float16"),
+    ):
         fit(Large(), batches([1.0] * 3), plugin)
     assert plugin.status().applied_steps == 2
 

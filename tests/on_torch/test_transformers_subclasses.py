@@ -178,16 +178,23 @@ def test_a_batch_that_ran_out_of_memory_is_not_run_again(tmp_path):
 
 
 def test_a_repair_that_was_taken_back_is_not_saved_with_the_model(tmp_path):
-    def saved_config(scale):
+    class OverflowsOutsideTheModel(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            large = torch.full((1, 2), 1e3, device=self.args.device)
+            with self.accelerator.autocast():
+                product = large @ large.T
+            return super().compute_loss(model, inputs, **options) + product.float().sum() / 1e6
+
+    def saved_config(cls):
         model = make_llama(broken=True)
-        trainer = language_trainer(transformers.Trainer, model, tmp_path, max_steps=1)
+        trainer = language_trainer(cls, model, tmp_path, max_steps=1)
         with messages.recorded():
-            prepare(trainer, rule=Fixed(scale), heal=True).train()
+            prepare(trainer, rule=Fixed(64), heal=True).train()
         assert trainer.accelerator.scaler.status().healed_steps == 1
         return model.config.to_dict()
 
-    assert "halfstep_plan" in saved_config(64)
-    assert "halfstep_plan" not in saved_config(2.0**40)  # The repaired model overflows too.
+    assert "halfstep_plan" in saved_config(transformers.Trainer)
+    assert "halfstep_plan" not in saved_config(OverflowsOutsideTheModel)
 
 
 def test_training_bfloat16_weights_gives_a_warning_with_the_fix(tmp_path):
@@ -350,25 +357,37 @@ def test_each_new_model_of_a_trainer_is_repaired(tmp_path):
 
 
 def test_nan_that_the_trainer_put_in_the_inputs_is_not_blamed_on_the_data(tmp_path):
-    class HasAReference(Regresses):
+    class ComputesATarget(Regresses):
         def _prepare_inputs(self, inputs):
-            return {**inputs, "extras": {"target": self.model(inputs["x"]).detach() + 1}}
+            narrow = inputs["x"].half()[:, :1]
+            return {**inputs, "extras": {"target": narrow / narrow}}
 
-    trainer = trainer_of(HasAReference, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+    trainer = trainer_of(ComputesATarget, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
     with pytest.warns(RuntimeWarning, match="The trainer made these inputs") as caught:
         prepare(trainer, heal=True).train()
     assert not any("float32 too" in str(warning.message) for warning in caught)
 
 
-def test_an_error_of_sampling_in_float16_says_so(tmp_path):
-    class Samples(Regresses):
-        def _prepare_inputs(self, inputs):
-            torch.multinomial(self.model(inputs["x"]).softmax(1), 1)
-            return inputs
+class HasAReference(Regresses):
+    def _prepare_inputs(self, inputs):
+        return {**inputs, "extras": {"target": self.model(inputs["x"]).detach() + 1}}
 
-    trainer = trainer_of(Samples, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
-    with pytest.raises(RuntimeError, match="ran the model in float16"):
-        prepare(trainer, heal=True).train()
+
+class Samples(Regresses):
+    def _prepare_inputs(self, inputs):
+        torch.multinomial(self.model(inputs["x"]).softmax(1), 1)
+        return inputs
+
+
+@pytest.mark.parametrize("cls", [HasAReference, Samples])
+def test_a_model_that_overflows_while_the_trainer_makes_its_inputs_is_healed(cls, tmp_path):
+    def make():
+        return trainer_of(cls, Encoder(normalizes=True), [TOO_LARGE], tmp_path)
+
+    expected = update(make())
+    with pytest.warns(RuntimeWarning, match="Inference: halfstep repaired"):
+        actual = update(prepare(make(), heal=True))
+    assert_alike(actual, expected)
 
 
 def test_a_stall_is_diagnosed_on_the_inputs_as_they_were_prepared(tmp_path):

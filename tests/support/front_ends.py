@@ -26,6 +26,7 @@ class Run:
         batchnorm=False,
         dropout=False,
         branches=False,  # The dense layer is a sum of three.
+        clamps=False,  # Its output is clamped to the range of its dtype, as Gemma 3's blocks do.
         over_tokens=False,  # The loss is a mean over the weights, not over the rows.
         **options,
     ):
@@ -86,6 +87,7 @@ TRAINERS = [
 INTEGRATIONS = [_entry("torch_transformers.Prepared"), _entry("torch_lightning.Precision")]
 OWN_STEP = [_entry("keras.Prepared", pytest.mark.keras), *TRAINERS]
 WHOLE_STEP = [*OWN_STEP, *INTEGRATIONS]
+ON_TORCH = [_entry("torch.Trainer"), *INTEGRATIONS]
 WITH_ACCUMULATION = [*TRAINERS, *INTEGRATIONS]
 WITH_SAM = [*OWN_STEP, _entry("torch.GradScaler"), _entry("torch.FusedGradScaler")]
 ALL = [

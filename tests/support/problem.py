@@ -33,6 +33,21 @@ def large(seed=0):
     return x * 2.0**18, y, weight * 2.0**-36
 
 
+def near_the_limit(seed=0):
+    """Its inputs fit float16, though only just, and so do the outputs."""
+    x, y, weight = batch(seed)
+    x[0] = [0.0, 49152.0, 0.0, 0.0]
+    weight[0] = 2.0**-28
+    return x, y, weight
+
+
+def beyond_the_clamp(seed=0):
+    """Its inputs fit float16, and its outputs do not. A model that clamps them stays finite."""
+    x, y, weight = batch(seed)
+    x[:] = np.sign(KERNEL.T) * (49152.0 + 256 * np.round(4 * x))
+    return x, y, weight * 2.0**-34
+
+
 def large_in(branch, seed=0):
     """Half of its rows have an input that does not fit float16, which only that branch reads."""
     x, y, weight = batch(seed)

@@ -38,14 +38,20 @@ class Branches(nn.Module):
         return total
 
 
-def make_model(batchnorm=False, dropout=False, branches=False):
+class Clamp(nn.Module):
+    def forward(self, x):
+        limit = torch.finfo(x.dtype).max
+        return x.clamp(-limit, limit)
+
+
+def make_model(batchnorm=False, dropout=False, branches=False, clamps=False):
     linear = Branches() if branches else _linear(problem.KERNEL, problem.BIAS)
     before = (
         [nn.Identity()]
         + [nn.BatchNorm1d(4, affine=False)] * batchnorm
         + [nn.Dropout(0.5)] * dropout
     )
-    return nn.Sequential(*before, linear)
+    return nn.Sequential(*before, linear, *[Clamp()] * clamps)
 
 
 def loss_fn(model, batch):
@@ -81,7 +87,7 @@ class GradScaler(Run):
 
     def make_model_and_optimizer(self):
         torch.manual_seed(1)
-        self.model = make_model(self.batchnorm, self.dropout, self.branches)
+        self.model = make_model(self.batchnorm, self.dropout, self.branches, self.clamps)
         self.model.to(DEVICE, getattr(torch, self.weight_dtype))
         settings = {"lr": self.lr, "weight_decay": self.decay, "fused": self.fused}
         if self.optimizer == "adamw":

@@ -59,6 +59,13 @@ class Runs:
         self._run(reference, trace, plan)
         return trace
 
+    def alone(self, batch: Batch, scale: float) -> Trace:
+        """Run a batch in float16, with no reference. The model's exception comes out."""
+        trace = self._new_trace("float16", self.probe.has_loss, scale)
+        trace.watching = False
+        self._run(ReferenceRun(batch, trace, self.bookmark()), trace, Plan())
+        return trace
+
     def compare(self, reference: ReferenceRun, plan: Plan, scale: float) -> TraceComparison:
         """Run the batch again in float16, where the model's exception is one more way to fail."""
         name = "trying a repair" if plan.layers else "float16"

@@ -88,8 +88,8 @@ class CallHealer:
         if not examination.could_be_healed(error, call.is_alone):
             return None
         call.rewind()
-        pieces = examination.pieces_if_only_float16_raises(call)
-        return None if pieces is None else self._mend(call, pieces)
+        cause = examination.cause_of_error(call)
+        return None if cause is None else self._mend(call, cause.pieces)
 
     def _recover(self, call: AnsweringCall) -> Answer | None:
         call.rewind()

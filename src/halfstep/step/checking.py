@@ -22,6 +22,7 @@ _PEAK_GROWTH = 1.5
 
 _LEAST_GAIN = 3.0  # Short of coming close, `full_range` has to divide the error by this.
 
+_NO_MEMORY = "there is not enough memory to compare float16 with a reference. Use smaller batches."
 _UNCHECKED = "Values that are wrong but finite would go unnoticed. Inf and NaN are still healed."
 
 
@@ -33,6 +34,7 @@ class Checker:
         self._wait = 0  # Steps until the next check.
         self._misses = 0  # Checks in a row that showed nothing.
         self._has_measured = False
+        self._pieces = 1  # Of each micro-batch, for the last check to fit in memory.
         self._harmless_distance = 0.0
         self._harmless_peak = 0.0
 
@@ -56,7 +58,9 @@ class Checker:
             pieces: Into how many to split each micro-batch at first.
             number: Of the steps before this one. A run that resumes is checked on the same steps.
         """
+        pieces = max(pieces, self._pieces)
         found = measuring.measure(call, scale, pieces, may_be_rough=self._has_measured)
+        self._pieces = found.pieces
         self._wait = INTERVAL - number % INTERVAL
         if found.gap is not None or not found.is_float16:
             self._has_measured = True
@@ -65,7 +69,9 @@ class Checker:
         # The batch is bad, or is about to be healed, or is to give lazy layers their weights.
         self._wait = min(self._wait, 4**self._misses)
         self._misses += 1
-        if found.error and self._misses > 1:
+        if found.lacks_memory and self._misses > 1:
+            self._told.tell_once("memory for checks", f"{_NO_MEMORY} {_UNCHECKED}")
+        elif found.error and self._misses > 1:
             self._told.tell_of_error("check float16 against float32", found.error, _UNCHECKED)
         return found
 

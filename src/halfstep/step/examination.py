@@ -12,7 +12,6 @@ from halfstep._text import printable
 from halfstep.diagnosis import screening
 from halfstep.diagnosis.analysis import Analysis
 from halfstep.diagnosis.batches import Batches
-from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
 from halfstep.diagnosis.result import IMPRECISE
 from halfstep.diagnosis.runs import ReferenceRun, Runs
@@ -32,6 +31,13 @@ class Float32Check(NamedTuple):
     error: str | None = None  # What kept the check from being made.
     loss: float | None = None  # The size of the largest, if float32 did not fail.
     is_float16: bool = True
+
+
+class Float16Error(NamedTuple):
+    """What is known of an error that float32 does not raise."""
+
+    pieces: int  # Of each micro-batch, for float32 to fit in memory.
+    is_of_the_scale: bool  # Whether float16 works too, once the loss is not scaled.
 
 
 class Diagnoses(NamedTuple):
@@ -134,26 +140,31 @@ def could_be_healed(error: Exception, is_alone: bool) -> bool:
     return is_alone
 
 
-def pieces_if_only_float16_raises(call: RepeatableCall) -> int | None:
-    """After an error: in how many pieces float32 runs, if it works and float16 fails again.
+def cause_of_error(call: RepeatableCall, scale: float = 1.0) -> Float16Error | None:
+    """After an error: whether float32 works, and float16 fails again at the run's loss scale.
 
     An error that does not come back was not float16's.
     """
     check = check_in_float32(call, pieces=1)
     if check.failure or check.error or not check.is_float16:
         return None
+    if _fails_in_float16(call, check.pieces, 1.0):
+        return Float16Error(check.pieces, is_of_the_scale=False)
+    if scale > 1 and _fails_in_float16(call, check.pieces, scale):
+        return Float16Error(check.pieces, is_of_the_scale=True)
+    return None
+
+
+def _fails_in_float16(call: RepeatableCall, pieces: int, scale: float) -> bool:
     probe = call.probe()
-    batches = call.micro_batches(check.pieces)
+    batches = call.micro_batches(pieces)
     runs = Runs(probe)
     try:
         probe.build(batches[0])
-        traces = [
-            runs.reference(batch, probe.has_loss, watching=False, stand_in=Plan()).full
-            for batch in batches
-        ]
+        traces = [runs.alone(batch, scale) for batch in batches]
     except Exception as error:  # The user's code may raise anything.
-        return None if is_out_of_memory(error) else check.pieces
-    return check.pieces if any(trace.result_broken for trace in traces) else None
+        return not is_out_of_memory(error)
+    return any(trace.result_broken or trace.gradients_broken for trace in traces)
 
 
 def diagnose(call: RepeatableCall, pieces: int = 1) -> Diagnoses:

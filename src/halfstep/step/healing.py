@@ -20,6 +20,7 @@ from halfstep.step.repeatable import MOST_PIECES, RepeatableStep, in_pieces
 HEALED_STEPS = "healed_steps"
 
 _FLOAT32_STEPS_BEFORE_WARNING = 5
+_LOWER_SCALE_BY = 16.0
 
 _FAILS_IN_FLOAT32 = "the batch was skipped, because it fails in float32 too."
 _NO_MEMORY = "the batch was skipped, because float32 runs out of memory on it."
@@ -125,13 +126,17 @@ class Healer:
             return None
         before = step.read_state()
         step.rewind()
-        pieces = examination.pieces_if_only_float16_raises(step)
+        cause = examination.cause_of_error(step, before.scale)
         step.rewind()
-        if pieces is None:
+        if cause is None:
             return None
         result = None
         try:
-            result = self._mend(step, before, pieces, advice)
+            if cause.is_of_the_scale:
+                result = self._attempt_at_lower_scales(step, before)
+                if result is not None:
+                    return result
+            result = self._mend(step, before, cause.pieces, advice)
         finally:
             if result is None:
                 step.rewind()
@@ -190,26 +195,43 @@ class Healer:
         scale = before.scale
         if proposal.highest_scale is not None:
             scale = min(scale, proposal.highest_scale / 2)
-        start = machine.adopt(step.rule, before._replace(scale=scale))
         with contextlib.ExitStack() as undo:
             undo.callback(step.repair(proposal.plan))
-            try:
-                result, pieces = _attempt_within_memory(step, start, self._pieces, float32=False)
-            except (
-                Exception
-            ) as error:  # The repair has not cured it. If float32 does not, it raises.
-                if not step.can_go_on_after(error):
-                    raise
-                result = None
-            if result is None or not result.applied:
-                step.rewind()
+            result = self._attempt_at(step, before, scale)
+            if result is None:
                 return None
             undo.pop_all()
+        self._checker.check_next()
+        self._tell_of_repair(step, proposal)
+        return result
+
+    def _attempt_at_lower_scales(self, step: RepeatableStep, before: State) -> StepResult | None:
+        """For a step that raises when its gradients overflow, and so cannot retry by itself."""
+        scale = before.scale
+        while True:
+            lower = machine.adopt(step.rule, before._replace(scale=scale / _LOWER_SCALE_BY)).scale
+            if lower >= scale or scale <= 1:
+                return None
+            scale = lower
+            result = self._attempt_at(step, before, scale)
+            if result is not None:
+                return result
+
+    def _attempt_at(self, step: RepeatableStep, before: State, scale: float) -> StepResult | None:
+        """An attempt at the nearest scale that the rule allows. Unless applied, it is rewound."""
+        start = machine.adopt(step.rule, before._replace(scale=scale))
+        try:
+            result, pieces = _attempt_within_memory(step, start, self._pieces, float32=False)
+        except Exception as error:  # It is not cured. If float32 does not cure it, that raises.
+            if not step.can_go_on_after(error):
+                raise
+            result = None
+        if result is None or not result.applied:
+            step.rewind()
+            return None
         last = step.read_state()
         step.write_state(machine.after_retries(HOST, step.rule, before, last, start.scale))
         self._pieces = pieces
-        self._checker.check_next()
-        self._tell_of_repair(step, proposal)
         return result
 
     def _attempt_in_float32(

@@ -33,6 +33,7 @@ class Measurement(NamedTuple):
     pieces: int = 1  # Of each micro-batch, for the passes to fit in memory.
     error: str | None = None  # What kept the reference from being run.
     is_float16: bool = True
+    lacks_memory: bool = False  # Whether that is the `error`.
 
 
 def measure(
@@ -47,20 +48,36 @@ def measure(
         may_be_rough: Whether one micro-batch will do, and `full_range` where float32 is slow.
     """
     try:
-        own, _ = in_pieces(functools.partial(_measure, call, scale, may_be_rough), pieces)
+        own = _within_memory(call, scale, pieces, may_be_rough)
     except NotFloat16Error:
         own = Measurement(is_float16=False)
     except Exception as error:  # The user's code may raise anything. The caller tells of it.
-        own = Measurement(error=describe_error(error))
+        own = Measurement(error=describe_error(error), lacks_memory=is_out_of_memory(error))
     return _worst(call.gather(own))
 
 
-def _measure(call: RepeatableCall, scale: float, may_be_rough: bool, pieces: int) -> Measurement:
+def _within_memory(
+    call: RepeatableCall, scale: float, pieces: int, may_be_rough: bool
+) -> Measurement:
+    """If float32 does not fit in any number of pieces, `full_range` is the reference."""
+    against = functools.partial(_measure, call, scale, may_be_rough)
+    try:
+        return in_pieces(functools.partial(against, None), pieces)[0]
+    except Exception as error:  # Frameworks share no class for running out of memory.
+        if not is_out_of_memory(error):
+            raise
+    return in_pieces(functools.partial(against, ALL_RESCALED), pieces)[0]
+
+
+def _measure(
+    call: RepeatableCall, scale: float, may_be_rough: bool, stand_in: Plan | None, pieces: int
+) -> Measurement:
     probe = call.probe()
     batches = call.micro_batches(pieces)
     probe.build(batches[0])
     runs = Runs(probe)
-    stand_in = ALL_RESCALED if may_be_rough and probe.float32_is_slow else None
+    if may_be_rough and probe.float32_is_slow:
+        stand_in = ALL_RESCALED
     measurements = []
     for batch in batches[:1] if may_be_rough else batches:
         run_reference = functools.partial(
@@ -129,4 +146,5 @@ def _worst(measurements: list[Measurement]) -> Measurement:
         pieces=max(each.pieces for each in measurements),
         error=next((each.error for each in measurements if each.error), None),
         is_float16=all(each.is_float16 for each in measurements),
+        lacks_memory=any(each.lacks_memory for each in measurements),
     )

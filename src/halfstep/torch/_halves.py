@@ -236,7 +236,7 @@ def call_without_keeping_copies(
     def pack(saved: Tensor) -> Callable[[], Tensor]:
         for stored, copy in copies.pairs:
             if not stored.requires_grad and _compat.share_memory(saved, copy):
-                layout = (saved.shape, saved.stride(), saved.storage_offset())
+                layout = (saved.shape, saved.stride(), int(saved.storage_offset()))
                 return functools.partial(_widened_view, stored, *layout)
         return saved.detach().detach
 

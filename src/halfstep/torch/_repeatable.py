@@ -83,6 +83,7 @@ class TorchStep(RepeatableStep):
         self._scaler = scaler
         self._loss: Scalar = 0.0  # This rank's, in the latest attempt.
         self._is_in_pass = False  # It stays true after an exception in a forward or backward pass.
+        self._quiet: list[object] = []  # The functions in whose variables a check leaves no mark.
         self.shared_batches: list[Batch] | None = None  # The batches that all ranks diagnose.
 
     @abc.abstractmethod
@@ -108,8 +109,15 @@ class TorchStep(RepeatableStep):
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
         self._share_plans()
-        with self._rewound(), _dropout.off_unless_on_cpu(self._scope.modules, self._device):
-            yield
+        scope = self._scope
+        self._quiet = _users_state.functions_of(
+            scope.modules, [self._subject.loss_fn, *scope.owners]
+        )
+        try:
+            with self._rewound(), _dropout.off_unless_on_cpu(scope.modules, self._device):
+                yield
+        finally:
+            self._quiet = []
 
     def _rewound(self) -> contextlib.AbstractContextManager[None]:
         """A block in which all is as it was before the step's first pass."""
@@ -155,7 +163,7 @@ class TorchStep(RepeatableStep):
     def probe(self) -> Probe:
         if self._subject.loss_fn is None:
             raise NotFloat16Error("The model does not compute in float16.")
-        return _StepProbe(self._subject, self._scope, self._set_up_for)
+        return _StepProbe(self._subject, self._scope, self._set_up_for, self._quiet)
 
     def _models(self) -> Models:
         return Models(self._subject.model, _owners_of_models(self._scope))
@@ -212,11 +220,13 @@ def _owners_of_models(scope: Scope) -> list[object]:
 class _StepProbe(ModelProbe):
     """Runs a micro-batch as the step ran it, and takes back all that the run changes."""
 
-    def __init__(self, subject: Subject, scope: Scope, set_up_for: Callable[[int], None]) -> None:
+    def __init__(
+        self, subject: Subject, scope: Scope, set_up_for: Callable[[int], None], quiet: list[object]
+    ) -> None:
         super().__init__(subject.model, subject.loss_fn, _owners_of_models(scope))
         self._scope = scope
         self._set_up_for = set_up_for
-        self._functions = _users_state.functions_of(scope.modules, [subject.loss_fn, *scope.owners])
+        self._quiet = quiet
 
     def held_objects(self) -> Iterable[object]:
         return [*self._scope.attributes().generators, *self._scope.generators]
@@ -229,7 +239,7 @@ class _StepProbe(ModelProbe):
                 # That may have put in containers that the first moment has not seen.
                 undo.callback(Moment(self._scope).restore_values)
             undo.callback(bookmark_batch(batch.data))
-            undo.callback(_users_state.bookmark(self._functions))
+            undo.callback(_users_state.bookmark(self._quiet))
             super().run(batch.data, trace, plan)
 
     def _set_mode(self, model: nn.Module, training: bool, undo: contextlib.ExitStack) -> None:

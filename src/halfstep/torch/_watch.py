@@ -111,9 +111,9 @@ class _Door:
         self._module = weakref.ref(module)
         self._model = weakref.ref(model)
         earlier = vars(module).get(_compat.WHOLE_CALL)
-        self._compiled: Callable[..., object] | None = (
-            earlier._compiled if isinstance(earlier, _Door) else earlier
-        )
+        if isinstance(earlier, _Door):
+            earlier.remove()
+        self._compiled: Callable[..., object] | None = vars(module).get(_compat.WHOLE_CALL)
         self._healer = CallHealer(_TITLE, told)
         self._cache = MutationCache()
         self._may_change_model = True
@@ -148,8 +148,7 @@ class _Door:
         module = self._module()
         assert module is not None
         with _own_passes.marked():
-            is_training = module.training and torch.is_grad_enabled()
-            if is_training or not _compat.is_running_code_as_written():
+            if not _compat.is_running_code_as_written():
                 return self._run(*args, **kwargs)
             return self._run_outermost(module, (args, kwargs))
 
