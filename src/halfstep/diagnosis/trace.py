@@ -271,6 +271,10 @@ class Probe(abc.ABC):
     def build(self, batch: Batch) -> None:  # noqa: B027
         """Fill in `layers`, if that takes a batch. This is called first."""
 
+    def computes_in_float16(self, batch: Batch) -> bool:
+        """For a probe that cannot tell without a batch. If not, there is nothing to check."""
+        return True
+
     @abc.abstractmethod
     def weights(self) -> Iterator[Weight]:
         """Each floating-point weight or buffer."""

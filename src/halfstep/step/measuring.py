@@ -75,6 +75,8 @@ def _measure(
     probe = call.probe()
     batches = call.micro_batches(pieces)
     probe.build(batches[0])
+    if not probe.computes_in_float16(batches[0]):
+        return Measurement(is_float16=False)
     runs = Runs(probe)
     if may_be_rough and probe.float32_is_slow:
         stand_in = ALL_RESCALED
