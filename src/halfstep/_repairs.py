@@ -3,12 +3,15 @@
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from halfstep import _front_ends
 from halfstep.diagnosis import plan_checks
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.report import Report
+
+if TYPE_CHECKING:
+    from halfstep.jax import Trainer
 
 Model = TypeVar("Model")
 
@@ -17,7 +20,7 @@ _IN_A_FILE = "a halfstep report or plan"
 
 def repair(
     model: Model,
-    report: Report | Plan | Collection[str] | str | os.PathLike[str] | None = None,
+    report: "Report | Plan | Collection[str] | str | os.PathLike[str] | Trainer | None" = None,
     *,
     missing_ok: bool = False,
 ) -> Model:
@@ -36,13 +39,18 @@ def repair(
         model: The Keras model, PyTorch module or JAX function that was diagnosed, or its like. A
             pipeline or a trainer stands for its models.
         report: A report or a plan, the path of either's JSON, or a list of layers' paths. By
-            default, the plan that came with the model's weights, as in a Transformers config.
+            default, the plan that came with the model's weights, as in a Transformers config. A
+            JAX function may be given a `halfstep.jax.Trainer`. It is then compiled, has that
+            trainer's plan at each call, and heals if the trainer does.
         missing_ok: With no `report`, do nothing to a model that carries no plan.
 
     Raises:
         ValueError: If the report has findings and no plan, or the plan is malformed or for another
             model, or there is none.
     """
+    follower_of = getattr(type(report), "_halfstep_follower", None)
+    if follower_of is not None:
+        return follower_of(report, model)
     subject = _front_ends.model_in(model)
     precision = _front_ends.precision_for(subject)
     if isinstance(report, str | os.PathLike):

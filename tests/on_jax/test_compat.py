@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental import pallas
+from jax.experimental import io_callback, pallas
 from jax.extend import core
 
 from halfstep._arrays import jax as arrays
@@ -41,6 +41,25 @@ def mesh(kind="Auto"):
 
 def on_shards(function, out_specs):
     return jax.shard_map(function, mesh=mesh(), in_specs=jax.P("data"), out_specs=out_specs)
+
+
+def test_each_kind_of_callback_is_known():
+    def call_back(x):
+        jax.debug.callback(print, x)
+        return jax.pure_callback(np.sin, X, x), io_callback(np.sin, X, x)
+
+    assert names_in(call_back, X) == _operations.CALLBACKS - {"buffer_callback"}
+
+
+def test_the_error_of_an_ordered_callback_can_be_forgotten():
+    def refuse_zero(x):
+        assert x
+
+    run = jax.jit(lambda x: jax.debug.callback(refuse_zero, x, ordered=True) or x + 1)
+    errors = (jax.errors.JaxRuntimeError, ValueError)
+    with pytest.raises(errors), _compat.forgetting_failed_effects():
+        run(0).block_until_ready()
+    assert run(1) == 2
 
 
 def square(x):

@@ -1,6 +1,7 @@
 """The policy of mixed precision: the dtype in which each operation of a jaxpr runs."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -49,6 +50,7 @@ class Caster(Walker):
         self._half = dtype
         self.treatments = treatments
         self.is_full_range = is_full_range(treatments)
+        self._is_all_float32 = treatments.get(ROOT) == Treatment.FLOAT32
         self.names_met = {ROOT}  # Every name that was looked up in `treatments`.
 
     def treatment(self, eqn: Equation, args: list[Value], place: Place) -> Treatment:
@@ -120,15 +122,19 @@ class Caster(Walker):
             return _run_as_written(eqn, args)
         if _compat.jaxprs_in(eqn) or name in _operations.FOREIGN:
             return self._out_of_reach(eqn, args, treatment)
+        if _limits.casts_a_limit(eqn, args):  # It stays a constant, so that it can be recognized.
+            return [Value(np.float16(float(args[0].array)))]
+        if pinned or _has_widened_operand(eqn, args):
+            args = _limits.with_lifted_clamp(eqn, args)
+        if ROOT in self.treatments:  # No cast to float16 follows, which would make a mask -inf.
+            args = _limits.with_lifted_mask(eqn, args)
         if self.is_full_range:
-            if _limits.casts_a_limit(eqn, args):
-                return args
             if place.caller is None:  # JAX's own functions mean the constants that they have.
                 _limits.warn_of_lost_factor(eqn, args)
-            args = _limits.lifted(eqn, args)
         elif pinned and _may_fill_a_mask(eqn, args):
             args = [Value(jnp.float32(-_GUESSED_MASK)), *args[1:]]
-        if treatment == Treatment.RESCALED and _can_stay_half(eqn, args):
+        keeps_stored_weights = treatment == Treatment.RESCALED or self._is_all_float32
+        if keeps_stored_weights and _can_stay_half(eqn, args):
             return args if name == "convert_element_type" else _moved(eqn, args, pinned=False)
         if name in _operations.MOVES or name == "convert_element_type":
             return _moved(eqn, args, pinned)
@@ -166,13 +172,16 @@ class Caster(Walker):
             _warn_of_product_not_rescaled(eqn)
 
         accumulates_wide = is_half(eqn.invars[0]) and eqn.outvars[0].aval.dtype == _FLOAT32
-        return _run_in(
+        multiply = functools.partial(
+            _run_in,
             dtype,
             eqn,
-            args,
             preferred_element_type=_FLOAT32 if accumulates_wide else dtype,
             precision=_precision(eqn, treatment, dtype),
         )
+        if self._is_all_float32 and any(_dtype(value) in HALVES for value in (left, right)):
+            return _widening_just_in_time(multiply, args)
+        return multiply(args)
 
     def _warn_of_products_out_of_reach(self, eqn: Equation) -> None:
         """Primitives are known by name, so one that is new or renamed must not pass in silence."""
@@ -204,6 +213,22 @@ def _precision(product: Equation, treatment: Treatment, dtype: Any) -> Any:
     if dtype == written_dtype(product):
         return product.params["precision"]
     return _operations.precision_for_any_half(product)
+
+
+def _widening_just_in_time(
+    multiply: Callable[[list[Value]], list[Value]], args: list[Value]
+) -> list[Value]:
+    """Run a float32 product of a weight that is stored in half precision, and keep no wide copy.
+
+    The checkpoint makes the backward pass widen the weight again. The barrier keeps XLA from doing
+    that before the other operand is there, or once and for all while it compiles.
+    """
+
+    @jax.checkpoint
+    def run(*operands: jax.Array) -> list[jax.Array]:
+        return arrays_of(multiply(values_of(jax.lax.optimization_barrier(operands))))
+
+    return values_of(run(*arrays_of(args)))
 
 
 def _dequantized(product: Equation, args: list[Value], dtype: Any) -> list[Value]:

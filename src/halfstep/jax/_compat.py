@@ -4,11 +4,13 @@ tests/on_jax/test_compat.py fails when one of them moves. It also covers the nam
 which are in `_operations`, and the names of their parameters.
 """
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import dispatch
 from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import ad, partial_eval
@@ -34,6 +36,16 @@ def bind(eqn: core.JaxprEqn, args: Sequence[jax.Array], **changes: object) -> li
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*functions, *args, **params)
     return result if eqn.primitive.multiple_results else [result]
+
+
+@contextlib.contextmanager
+def forgetting_failed_effects() -> Iterator[None]:
+    """JAX would raise the error of an ordered callback again from every later one, and at exit."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError):  # Which it is depends on when it fails.
+        dispatch.runtime_tokens.clear()
+        raise
 
 
 def inputs_read(jaxpr: core.Jaxpr) -> list[bool]:

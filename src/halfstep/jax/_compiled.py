@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from halfstep._arrays.jax import PyTree
+from halfstep.jax import _operations
 from halfstep.step.engine import Batch
 
 
@@ -43,6 +44,7 @@ class Compiled:
         function: The function to compile.
         mesh: The mesh to compile it under, if any.
         warn: Whether to warn of each compilation after the first.
+        survives_errors: Whether to donate nothing to a function that can raise while it runs.
         **options: For `jax.jit`.
     """
 
@@ -51,9 +53,13 @@ class Compiled:
         function: Callable[..., PyTree],
         mesh: jax.sharding.Mesh | None,
         warn: bool,
+        survives_errors: bool = False,
         **options: Any,
     ) -> None:
         self._jitted = jax.jit(function, **options)
+        options.pop("donate_argnums", None)
+        self._keeping_its_state = jax.jit(function, **options)
+        self._survives_errors = survives_errors
         self._mesh = mesh
         self._warn = warn
         self.executables: dict[_BatchKind, jax.stages.Compiled] = {}
@@ -69,7 +75,10 @@ class Compiled:
         if executable is not None:
             return executable
         with jax.set_mesh(self._mesh) if self._mesh else contextlib.nullcontext():
-            executable = self._jitted.lower(state, batch).compile()
+            traced = self._jitted.trace(state, batch)
+            if self._survives_errors and _can_raise(traced):
+                traced = self._keeping_its_state.trace(state, batch)
+            executable = traced.lower().compile()
         if self.executables and self._warn:
             previous_kind = list(self.executables)[-1]
             warnings.warn(
@@ -80,3 +89,11 @@ class Compiled:
             )
         self.executables[kind] = executable
         return executable
+
+
+def _can_raise(traced: jax.stages.Traced) -> bool:
+    """Whether its values can make it raise."""
+    if jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]:
+        return True
+    equations = _operations.everywhere_in(_operations.opened(traced.jaxpr))
+    return any(eqn.primitive.name in _operations.CALLBACKS for eqn in equations)

@@ -7,7 +7,6 @@ import jax
 import optax
 
 from halfstep._arrays.jax import PyTree
-from halfstep.diagnosis.plan import ROOT, Plan
 from halfstep.jax import _transform
 from halfstep.jax._model import Model
 from halfstep.jax._precision import Mixing
@@ -30,19 +29,19 @@ class FunctionModel(Model):
         self.mixing = Mixing.in_dtype(dtype)
         self.optimizer = _transform.with_extra_args(optimizer)
         self.weights = Weights(params)
-        self._autocasts = dtype is not None
+        self.autocasts = dtype is not None
         self._has_aux = has_aux
 
     @property
     def mixed_loss_fn(self) -> Callable[..., PyTree]:
         """The loss function under autocast, with any repairs."""
-        is_rewritten = self._autocasts or self.mixing.plan.layers
+        is_rewritten = self.autocasts or self.mixing.plan.layers
         return self.mixing.of(self.loss_fn) if is_rewritten else self.loss_fn
 
     @contextlib.contextmanager
     def in_float32(self) -> Iterator[None]:
         before = self.mixing
-        self.mixing = before._replace(plan=Plan((ROOT,)))
+        self.mixing = before.in_float32()
         try:
             yield
         finally:

@@ -7,6 +7,7 @@ factor beyond float16's limits cannot be put right, because tracing has rounded 
 
 import math
 import warnings
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,13 +35,20 @@ def casts_a_limit(eqn: Equation, args: list[Value]) -> bool:
     return _is_near_the_limit(float(args[0].array))
 
 
-def lifted(eqn: Equation, args: list[Value]) -> list[Value]:
-    """The operands, with float32's limits where a clamp or a mask has float16's."""
+def with_lifted_clamp(eqn: Equation, args: list[Value]) -> list[Value]:
+    """The operands, with float32's limits where a clamp has float16's."""
+    return _lifted(eqn, args, _is_near_the_limit) if eqn.primitive.name in _CLAMPS else args
+
+
+def with_lifted_mask(eqn: Equation, args: list[Value]) -> list[Value]:
+    """The operands, with float32's least number where a mask has float16's."""
+    return _lifted(eqn, args, _is_least) if eqn.primitive.name in _MASKS else args
+
+
+def _lifted(eqn: Equation, args: list[Value], is_limit: Callable[[float], bool]) -> list[Value]:
     operands = list(args)
     for position, number in _float16_constants(eqn, args).items():
-        is_clamp = eqn.primitive.name in _CLAMPS and _is_near_the_limit(number)
-        is_mask = eqn.primitive.name in _MASKS and number == -_FLOAT16_MAX
-        if is_clamp or is_mask:
+        if is_limit(number):
             operands[position] = Value(np.float32(math.copysign(_FLOAT32_MAX, number)))
     return operands
 
@@ -68,6 +76,10 @@ def _float16_constants(eqn: Equation, args: list[Value]) -> dict[int, float]:
         if is_float16 and args[position].is_constant:
             constants[position] = float(args[position].array)
     return constants
+
+
+def _is_least(number: float) -> bool:
+    return number == -_FLOAT16_MAX
 
 
 def _is_near_the_limit(number: float) -> bool:

@@ -38,6 +38,9 @@ FOREIGN = {
 }
 """These hand their operands to code outside JAX, such as cuDNN's, which expects certain dtypes."""
 
+CALLBACKS = {"buffer_callback", "debug_callback", "io_callback", "pure_callback"}
+"""These run the user's Python in the middle of a compiled function, so they can raise."""
+
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 
 RESCALED_PREFIX = "rescaled_"

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from halfstep._arrays.jax import PyTree
-from halfstep.diagnosis.plan import ALL_RESCALED, Plan
+from halfstep.diagnosis.plan import ALL_RESCALED, ROOT, Plan, Treatment
 from halfstep.jax import _compat, _operations, _shown_dtypes, _weight_names
 from halfstep.jax._casting import Caster, is_full_range, written_dtype
 from halfstep.jax._fitting import Fitted
-from halfstep.jax._repaired import Function, Rewritten, RewrittenCall, plan_in
+from halfstep.jax._repaired import Function, Rewriting, Rewritten, RewrittenCall, plan_in
 from halfstep.jax._tracing import Path, Split, Traced
 from halfstep.jax._walker import Place, Value
 
@@ -72,12 +72,14 @@ class Mixing(NamedTuple):
         is_repair: Whether it is for `repair` or `full_range`, whose callers may store weights in
             float16, and a cache in float32.
         widens_results: Whether a result that the plan has widened is returned in float32.
+        checks_names: Whether to object if the function lacks a layer of the plan.
     """
 
     dtype: Callable[[Traced], Any]
     plan: Plan = Plan()
     is_repair: bool = False
     widens_results: bool = False
+    checks_names: bool = True
 
     @classmethod
     def in_dtype(cls, dtype: Any) -> "Mixing":
@@ -93,12 +95,27 @@ class Mixing(NamedTuple):
         """The same, with that plan as well. A layer that both name gets the stronger treatment."""
         return self._replace(plan=self.plan | Plan.of(plan.treatments))
 
+    def in_float32(self) -> "Mixing":
+        """The same, with nothing in half precision."""
+        return self._replace(plan=Plan((ROOT,)))
+
+    @property
+    def name(self) -> Hashable:
+        """Tells apart the mixings of one function, in whatever order their plans were merged."""
+        return frozenset(self.plan.treatments.items())
+
     def of(self, fun: Function) -> Function:
         """The rewritten function. It traces `fun` each time that it is called."""
         return Rewritten(self, fun)
 
-    def run(self, fun: Function, args: PyTree, kwargs: PyTree) -> PyTree:
-        """Trace one call, and run it in this mixing."""
+    def run(
+        self,
+        fun: Function,
+        args: PyTree,
+        kwargs: PyTree,
+        new_caster: Callable[[np.dtype | None, Mapping[str, Treatment]], Caster] = Caster,
+    ) -> PyTree:
+        """Trace one call, and run it in this mixing. A diagnosis brings a caster that watches."""
         if self.is_repair and is_full_range(self.plan.treatments):
             _warn_of_float16_gradient((fun, args, kwargs))
         as_given = self._trace(fun, args, kwargs)
@@ -108,9 +125,10 @@ class Mixing(NamedTuple):
         if dtype is not None:
             _warn_of_global_precision()
         fitted = Fitted(self.plan, traced)
-        caster = Caster(dtype, fitted.treatments)
+        caster = new_caster(dtype, fitted.treatments)
         results = evaluate(traced, caster, keeps_width=self.widens_results)
-        fitted.check(caster.names_met)
+        if self.checks_names:
+            fitted.check(caster.names_met)
         if widened and not self.widens_results:
             results = _in_dtypes_of(as_given, results)
         return traced.finish([jnp.asarray(result) for result in results])
@@ -190,18 +208,23 @@ def _repaired(fun: Function, plan: Plan, call_for_linen: str, widens_results: bo
     if _is_trainer(fun):
         fun._halfstep_repair(plan)  # type: ignore[attr-defined]
         return fun
+    mixing = TO_TRY.keeping(plan)._replace(is_repair=True, widens_results=widens_results)
+    return rewritten(fun, mixing, call_for_linen)
+
+
+def rewritten(fun: Function, mixing: Rewriting, call_for_linen: str) -> Function:
+    """The function, the module or the method, with `mixing` running its calls."""
     if _is_unbound_linen_module(fun):
         raise TypeError(
             "A Flax Linen module is not a function of its weights. Pass its `apply`, or the loss "
             f"function: apply = {call_for_linen}. Received: a {type(fun).__name__}"
         )
-    mixing = TO_TRY.keeping(plan)._replace(is_repair=True, widens_results=widens_results)
     # A closure would hide a module's weights from `grad`, and make them constants of `jit`.
     if inspect.ismethod(fun) and Split(fun.__self__).arrays:
         return jax.tree_util.Partial(RewrittenCall(mixing, fun.__func__), fun.__self__)
     if Split(fun).arrays:
         return jax.tree_util.Partial(RewrittenCall(mixing), fun)
-    return mixing.of(fun)
+    return Rewritten(mixing, fun)
 
 
 def _is_trainer(subject: object) -> bool:

@@ -57,7 +57,15 @@ class JaxStep(RepeatableStep):
         count = self._count_micro_batches(pieces)
         if count == 1:
             return [self.batch]
-        return [_part(self.batch, index, count) for index in range(count)]
+        parts = [_part(self.batch, index, count) for index in range(count)]
+        weight_fn = self._run.model.weight_fn
+        if weight_fn is None:
+            return parts
+        # The step leaves out one that counts for nothing, whose loss is 0 / 0.
+        return [part for part in parts if weight_fn(part) != 0] or parts
+
+    def can_go_on_after(self, error: Exception) -> bool:
+        return self._run.is_whole
 
     def rewind(self) -> None:
         assert self._rewind is not None

@@ -13,7 +13,7 @@ from halfstep._arrays.jax import PyTree
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
-from halfstep.jax import _engine
+from halfstep.jax import _compat, _engine
 from halfstep.jax._compiled import Compiled
 from halfstep.jax._layout import Layout
 from halfstep.jax._model import Carry, Model
@@ -57,8 +57,17 @@ class Run:
         with self.model.in_float32() if float32 else contextlib.nullcontext():
             executable = step.executable_for(self.carry, batch)
         self.compilations += len(step.executables) - known
-        self.carry, result = executable(self.carry, batch)
+        with _compat.forgetting_failed_effects():
+            carry, result = executable(self.carry, batch)
+            if self.options.heal:  # An error has to be seen before the old carry is given up.
+                jax.block_until_ready(result)
+        self.carry = carry
         return result
+
+    @property
+    def is_whole(self) -> bool:
+        """False after an error in a step to which the carry was donated."""
+        return not any(array.is_deleted() for array in jax.tree.leaves(self.carry))
 
     def compiled_step(self, float32: bool = False, pieces: int = 1) -> Compiled:
         """The step, with each micro-batch in so many pieces."""
@@ -70,6 +79,7 @@ class Run:
                 functools.partial(_engine.step, self.model, self.rule, options, self.layout),
                 self.layout.mesh,
                 warn=True,
+                survives_errors=options.heal,
                 donate_argnums=0,
                 out_shardings=(self.shardings, self.layout.replicated),
             )

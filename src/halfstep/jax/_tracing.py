@@ -1,6 +1,6 @@
 """Turns a call with any pytrees, in and out, into a jaxpr over their arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -29,6 +29,15 @@ def path_name(path: Sequence[object]) -> str:
     if keys and keys[-1] in _BOXES:
         keys.pop()
     return "/".join(keys) or "params"
+
+
+def _as_key(leaf: object) -> tuple[type, object]:
+    """Its type tells 1 from `True`."""
+    try:
+        hash(leaf)
+    except TypeError:
+        return type(leaf), repr(leaf)
+    return type(leaf), leaf
 
 
 class Split:
@@ -63,9 +72,12 @@ class Split:
         ]
 
     @property
-    def description(self) -> str:
-        """Equal for trees that differ only in their arrays."""
-        return repr((self._structure, self._remainder.leaves))
+    def signature(self) -> Hashable:
+        """Equal for trees that differ only in the values of their arrays."""
+        others = tuple(map(_as_key, self._remainder.leaves))
+        types = tuple(map(jax.typeof, self.arrays))
+        sharing = tuple(self._index_by_position)
+        return self._structure, sharing, self._remainder.structure, others, types
 
     def release(self) -> list[jax.Array]:
         """Give up the arrays, which must not outlive their trace. `join` still works."""

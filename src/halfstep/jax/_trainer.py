@@ -8,20 +8,23 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding
 
+from halfstep import _front_ends
 from halfstep._arrays.jax import PyTree
 from halfstep.core import checks, settings
 from halfstep.core.rules import Rule
 from halfstep.core.sam import SAM
 from halfstep.diagnosis import carrying
 from halfstep.diagnosis.plan import Plan, Treatment
-from halfstep.jax import _transform
+from halfstep.jax import _precision, _transform
+from halfstep.jax._following import Follower
 from halfstep.jax._function_model import FunctionModel
 from halfstep.jax._layout import Layout
 from halfstep.jax._model import Carry, split_key
 from halfstep.jax._opt_state import LossScaledState
-from halfstep.jax._precision import Mixing
+from halfstep.jax._precision import TO_TRY, Mixing
 from halfstep.jax._probe import ModelProbe
-from halfstep.jax._repaired import plan_in
+from halfstep.jax._programs import Programs
+from halfstep.jax._repaired import Function, plan_in
 from halfstep.jax._runner import Runner
 from halfstep.jax._weights import check_weights
 from halfstep.step.engine import Batch
@@ -51,7 +54,7 @@ class Trainer(Runner):
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         sam: Train with sharpness-aware minimization.
         retries: How often to run a batch again, at a lower scale, if it overflows.
-        heal: Repair the function whenever float16 fails on a batch that float32 can train on.
+        heal: Repair the function whenever float16 fails, or is wrong, where float32 is not.
         accumulation_steps: Split each batch into this many micro-batches.
         weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
             tokens. The update is then that of the whole batch. By default, rows.
@@ -91,7 +94,7 @@ class Trainer(Runner):
         self._plan = self._inner_plan
         self._plan_told_of = plan_in(params)  # The last that the user knows how to serve with.
         self._has_told_of_checkpoints = False
-        self._compiled_probes: dict[object, Callable[..., PyTree]] = {}
+        self._programs = Programs()
         if state is not None:
             monitor = self._supervisor.monitor
             monitor.advice = monitor.advice._replace(diagnose="halfstep.diagnose(trainer, batch)")
@@ -139,7 +142,7 @@ class Trainer(Runner):
         probe = ModelProbe(
             self._whole_params(), function.loss_fn, function.mixing, state=self.state, key=key
         )
-        probe.jitted = self._compiled_probes
+        probe.programs = self._programs
         probe.mesh = self._run.layout.mesh
         return probe
 
@@ -156,12 +159,26 @@ class Trainer(Runner):
         self._mix(before.keeping(Plan.of(added)))
         return lambda: self._mix(before)
 
+    def _halfstep_follower(self, function: Function) -> Function:
+        """What `repair(function, trainer)` returns."""
+        if not callable(function) or _front_ends.name_for(function) != "jax":
+            raise TypeError(
+                "Only a JAX function or module can follow a trainer. For anything else, pass "
+                f"halfstep.plan_of(trainer). Received: a {type(function).__name__}"
+            )
+        follower = Follower(self._mixing_for_followers, self._options.heal)
+        return _precision.rewritten(function, follower, "halfstep.repair(model.apply, trainer)")
+
+    def _mixing_for_followers(self) -> Mixing:
+        mixing = self._function.mixing if self._function.autocasts else TO_TRY
+        return mixing.keeping(self._plan)
+
     def _advise_on_serving(self) -> str:
         plan = self._halfstep_plan()
         self._plan_told_of = plan
         return (
             "To evaluate your own function on the trainer's params, call "
-            "`predict = halfstep.repair(predict, halfstep.plan_of(trainer))`. A file of them does "
+            "`predict = halfstep.repair(predict, trainer)`. A file of them does "
             "not hold the repair, so to serve from one, "
             f"{carrying.how_to_apply_again(plan, 'predict', owner='trainer')}."
         )
@@ -169,7 +186,6 @@ class Trainer(Runner):
     def _mix(self, mixing: Mixing) -> None:
         self._function.mixing = mixing
         self._plan = self._inner_plan | mixing.plan
-        self._compiled_probes.clear()
 
     def _halfstep_subject(self) -> tuple[PyTree, ...]:
         """What `diagnose` is to try."""

@@ -222,6 +222,7 @@ class Watcher(Caster):
 
 
 def _record_value(event: Event, value: jax.Array) -> None:
+    jax.block_until_ready(value)  # So that a callback's error is not taken for the meter's.
     measured = METER.measure(value)
     if _is_fill_of_a_mask(value, measured):
         zeros = np.zeros_like(measured.sample)
@@ -238,6 +239,7 @@ def _is_fill_of_a_mask(array: jax.Array, measured: Range) -> bool:
 
 
 def _record_gradient(event: Event, index: int, of_product: bool, gradient: jax.Array) -> None:
+    jax.block_until_ready(gradient)
     measured = METER.measure(gradient, masks=False)
     if not of_product:
         # Sums of gradients can cancel to nothing, so only products say what is too small.

@@ -43,7 +43,7 @@ class WeightNames(NamedTuple):
 def find(traced: Traced, layers: Collection[str]) -> WeightNames:
     """The names of the weights in a call, to which a plan with those layers is to be applied."""
     inputs = len(traced.paths)
-    names = _names_below(_usual_root(traced), traced.paths)
+    names = in_usual_place(traced.function, traced.keywords, traced.paths)
     wanted = _named_by_weights(traced, layers)
     missing = wanted - _found(wanted, names)
     held = list(_held_arrays(traced.function)) if wanted else []
@@ -72,6 +72,13 @@ def find(traced: Traced, layers: Collection[str]) -> WeightNames:
         if index in names:
             of_constants[id(array)] = names[index]
     return WeightNames([names.get(index) for index in range(inputs)], of_constants)
+
+
+def in_usual_place(
+    function: Callable[..., PyTree], keywords: list[str], paths: list[Path]
+) -> dict[int, str]:
+    """The names of the weights by their index among a call's arrays, with no plan to go by."""
+    return _names_below(_usual_root(function, keywords, paths), paths)
 
 
 def _also_as_inputs(names: _Names, arrays: list[jax.Array], inputs: int) -> _Names:
@@ -125,15 +132,15 @@ def _tree_of(path: Path) -> Path:
     return path[:2] if path[:1] in (_ARGS, _KWARGS) else path[:1]
 
 
-def _usual_root(traced: Traced) -> Path:
+def _usual_root(function: Callable[..., PyTree], keywords: list[str], paths: list[Path]) -> Path:
     """The function if it holds arrays, or an argument that is called so, or else the first."""
-    if _names_below(_FUNCTION, traced.paths):
+    if _names_below(_FUNCTION, paths):
         return _FUNCTION
-    roots = {name: (*_KWARGS, jax.tree_util.DictKey(name)) for name in traced.keywords}
-    for position, name in enumerate(_positional_names(traced.function)):
+    roots = {name: (*_KWARGS, jax.tree_util.DictKey(name)) for name in keywords}
+    for position, name in enumerate(_positional_names(function)):
         roots.setdefault(name, (*_ARGS, jax.tree_util.SequenceKey(position)))
     for name in _USUAL_ARGUMENTS:
-        if name in roots and _names_below(roots[name], traced.paths):
+        if name in roots and _names_below(roots[name], paths):
             return roots[name]
     return (*_ARGS, jax.tree_util.SequenceKey(0))
 
