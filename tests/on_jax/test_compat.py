@@ -56,8 +56,7 @@ def test_the_error_of_an_ordered_callback_can_be_forgotten():
         assert x
 
     run = jax.jit(lambda x: jax.debug.callback(refuse_zero, x, ordered=True) or x + 1)
-    errors = (jax.errors.JaxRuntimeError, ValueError)
-    with pytest.raises(errors), _compat.forgetting_failed_effects():
+    with pytest.raises(_compat.ERRORS_OF_CALLBACKS), _compat.forgetting_failed_effects():
         run(0).block_until_ready()
     assert run(1) == 2
 

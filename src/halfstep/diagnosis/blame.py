@@ -35,12 +35,17 @@ def is_models_fault(error: Exception) -> bool:
     return package != "halfstep"
 
 
-@contextlib.contextmanager
-def checking_the_result() -> Iterator[None]:
+def checking_the_result() -> contextlib.AbstractContextManager[None]:
     """In this block halfstep checks what the model returned, so a refusal is the model's fault."""
+    return on_the_model(TypeError, ValueError)
+
+
+@contextlib.contextmanager
+def on_the_model(*kinds: type[Exception]) -> Iterator[None]:
+    """Errors of these kinds in the block are the model's fault, whatever their traceback."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except kinds as error:
         setattr(error, _BLAMES_MODEL, True)
         raise
 

@@ -19,6 +19,9 @@ from halfstep._arrays.jax import PyTree
 
 reshard = getattr(jax, "reshard", None) or jax.sharding.reshard
 
+ERRORS_OF_CALLBACKS = (jax.errors.JaxRuntimeError, ValueError)
+"""What JAX makes of any error in a callback. Which it is depends on when that is noticed."""
+
 PRIMITIVE_NAMES = frozenset(
     member.name
     for module in (primitives, jax.lax)
@@ -43,7 +46,7 @@ def forgetting_failed_effects() -> Iterator[None]:
     """JAX would raise the error of an ordered callback again from every later one, and at exit."""
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError):  # Which it is depends on when it fails.
+    except ERRORS_OF_CALLBACKS:
         dispatch.runtime_tokens.clear()
         raise
 

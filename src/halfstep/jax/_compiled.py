@@ -95,5 +95,4 @@ def _can_raise(traced: jax.stages.Traced) -> bool:
     """Whether its values can make it raise."""
     if jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]:
         return True
-    equations = _operations.everywhere_in(_operations.opened(traced.jaxpr))
-    return any(eqn.primitive.name in _operations.CALLBACKS for eqn in equations)
+    return any(map(_operations.calls_back, traced.jaxpr.eqns))

@@ -211,6 +211,12 @@ def has_products(eqn: Equation) -> bool:
     return next(products_inside(eqn), None) is not None
 
 
+def calls_back(eqn: Equation) -> bool:
+    """Whether it is one of `CALLBACKS`, or has one in its bodies."""
+    inner = [each for body in _compat.jaxprs_in(eqn) for each in body.eqns]
+    return eqn.primitive.name in CALLBACKS or any(map(calls_back, inner))
+
+
 def has_halves(eqn: Equation) -> bool:
     """Whether an operand, or any value in its bodies, was written in half precision."""
     variables = list(eqn.invars)

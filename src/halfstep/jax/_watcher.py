@@ -14,14 +14,14 @@ from jax.typing import DTypeLike
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
 from halfstep._arrays.jax_meter import METER
-from halfstep.diagnosis import lines
+from halfstep.diagnosis import blame, lines
 from halfstep.diagnosis.plan import Treatment
 from halfstep.diagnosis.ranges import Range
 from halfstep.diagnosis.trace import ROOT, Event, Layer, Site, Trace
 from halfstep.jax import _compat, _operations, _stretches
 from halfstep.jax._casting import Caster, written_dtype
 from halfstep.jax._stretches import Stretch
-from halfstep.jax._walker import Equation, Place, Value, can_enter
+from halfstep.jax._walker import Equation, Place, Value, arrays_of, can_enter
 
 _Arrays = list[jax.Array]
 
@@ -155,6 +155,15 @@ class Watcher(Caster):
         """A checkpoint would hide the values."""
         return _stretches.one_by_one(jaxpr.eqns)
 
+    def equation(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
+        """A callback's error has none of the user's frames, and would come later if not awaited."""
+        if not _operations.calls_back(eqn):
+            return super().equation(eqn, args, place)
+        with blame.on_the_model(*_compat.ERRORS_OF_CALLBACKS):
+            results = super().equation(eqn, args, place)
+            jax.block_until_ready(arrays_of(results))
+        return results
+
     def checkpoint(self, eqn: Equation, args: list[Value], place: Place) -> list[Value]:
         return self.call(eqn.params["jaxpr"], args, place)
 
@@ -222,7 +231,6 @@ class Watcher(Caster):
 
 
 def _record_value(event: Event, value: jax.Array) -> None:
-    jax.block_until_ready(value)  # So that a callback's error is not taken for the meter's.
     measured = METER.measure(value)
     if _is_fill_of_a_mask(value, measured):
         zeros = np.zeros_like(measured.sample)
@@ -239,7 +247,6 @@ def _is_fill_of_a_mask(array: jax.Array, measured: Range) -> bool:
 
 
 def _record_gradient(event: Event, index: int, of_product: bool, gradient: jax.Array) -> None:
-    jax.block_until_ready(gradient)
     measured = METER.measure(gradient, masks=False)
     if not of_product:
         # Sums of gradients can cancel to nothing, so only products say what is too small.
