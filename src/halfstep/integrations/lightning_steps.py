@@ -115,8 +115,8 @@ class AutomaticSteps:
             try:
                 output = step(*args)
             except Exception as error:  # The user's code may raise anything.
-                batch.logs.clear()
-                output = self._guard.go_on_after(error, functools.partial(step, *args))
+                self._holding_logs.close()
+                output = self._guard.go_on_after(error, functools.partial(self._step_again, batch))
         loss = internals.loss_in(output, self._trainer)
         if loss is None:
             self._holding_logs.close()
@@ -125,6 +125,15 @@ class AutomaticSteps:
         if self._has_zero_grad_hooks:
             self._holding_logs.close()
             self._recording.open_gap()
+        return output
+
+    def _step_again(self, batch: _MicroBatch) -> object:
+        """After an error. Lightning goes on to the backward pass, as after the first call."""
+        batch.logs = []
+        self._trainer.should_stop = batch.was_told_to_stop
+        with self._logs_held(batch.logs):
+            output = self._step(*batch.args)
+        self._holding_logs.enter_context(self._logs_held(batch.logs))
         return output
 
     def backward(self, backward: _Method, loss: Tensor, *args: object, **kwargs: object) -> object:

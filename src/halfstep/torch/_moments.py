@@ -47,6 +47,12 @@ class Scope:
         """`owners`, with the `others` that are known by now."""
         return [*self.owners, *(self.others.seen() if self.others else ())]
 
+    def meet(self, other: nn.Module) -> None:
+        """A pass has called this module. If the run heals, it is in the scope from now on."""
+        if self.others is not None:
+            self.others.note(other)
+            vars(self).pop("modules", None)
+
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
         """Those of the model and the owners. A scope lasts one step, so they are listed once."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class ModelProbe(Probe):
         self._devices = devices_of(self._whole)
         self.float32_is_slow = any(device.type != "cpu" for device in self._devices)
         self._latest_inputs: dict[str, _InputSpec] = {}
+        self._met = weakref.WeakSet[nn.Module]()  # Those that passes call, besides the probe's.
 
         modules = _layers.modules(self._whole)
         lazy = [path for path, module in modules.items() if _lazy_tensors(module)]
@@ -164,7 +166,8 @@ class ModelProbe(Probe):
     ) -> Iterator[contextlib.ExitStack]:
         """The model in that mode and precision. What a pass disturbs is put back afterwards."""
         with contextlib.ExitStack() as undo:
-            undo.callback(ModelSnapshot(model).restore)
+            for module in (model, *self._met):
+                undo.callback(ModelSnapshot(module).restore)
             undo.callback(_compat.reshard, model)
             _compat.reshard(model)
             _keep_lazy_modules_lazy(model, undo)
@@ -194,6 +197,7 @@ class ModelProbe(Probe):
 
     def _meet(self, undo: contextlib.ExitStack, other: nn.Module) -> None:
         """A reference pass is about to call a module that is none of the probe's."""
+        self._met.add(other)
         undo.callback(ModelSnapshot(other).restore)
 
     @contextlib.contextmanager

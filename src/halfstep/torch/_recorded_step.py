@@ -195,4 +195,5 @@ def in_float32_after(error: Exception, recording: Recording, run: Callable[[], T
             result = run()
         recording.passes[-1].error = error
         return result
+    recording.rewind_latest()
     raise error

@@ -247,8 +247,7 @@ class _StepProbe(ModelProbe):
 
     def _meet(self, undo: contextlib.ExitStack, other: nn.Module) -> None:
         super()._meet(undo, other)
-        if self._scope.others is not None:
-            self._scope.others.note(other)
+        self._scope.meet(other)
 
 
 def _moved(tree: Batch, device: torch.device | str) -> Batch:
