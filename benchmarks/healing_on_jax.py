@@ -1,0 +1,91 @@
+"""What `heal=True` costs in plain JAX: the share of its checks, and the wait for a heal."""
+
+import argparse
+import time
+import warnings
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from support import flax_models
+
+import halfstep
+from halfstep.step.checking import INTERVAL
+
+STEPS = 2000
+
+
+class Transformer(nn.Module):
+    """The zoo's, with any number of blocks. Without a `dtype` it is left to autocast."""
+
+    blocks: int
+    width: int
+    dtype: jax.typing.DTypeLike
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.Dense(self.width, dtype=self.dtype)(x)
+        for _ in range(self.blocks):
+            x = flax_models.Block(self.width, self.dtype)(x)
+        return nn.Dense(10, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x).mean(1))
+
+
+def _start(model: Transformer, heal: bool) -> halfstep.jax.Trainer:
+    x, _ = flax_models.batch(0)
+    params = jax.jit(model.init)(jax.random.key(0), x)
+    dtype = jnp.float16 if model.dtype == jnp.float32 else None
+    loss_fn = flax_models.loss_of(model)
+    return halfstep.jax.Trainer(loss_fn, params, optax.adam(1e-4), dtype=dtype, heal=heal)
+
+
+def _seconds(trainer: halfstep.jax.Trainer, batch: tuple[jax.Array, jax.Array]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(trainer.step(batch))
+    return time.perf_counter() - start
+
+
+def checks(dtype: jax.typing.DTypeLike) -> None:
+    """A check's time is what its step takes beyond the mean of the steps that have none."""
+    model = Transformer(blocks=2, width=64, dtype=dtype)
+    batches = [flax_models.batch(seed, rows=16, length=32) for seed in range(STEPS)]
+    first_without = _seconds(_start(model, heal=False), batches[0])
+    trainer = _start(model, heal=True)
+    with warnings.catch_warnings(action="error"):
+        times = [_seconds(trainer, batch) for batch in batches]
+
+    checked = times[INTERVAL::INTERVAL]
+    unchecked = [seconds for number, seconds in enumerate(times) if number % INTERVAL]
+    usual = sum(unchecked) / len(unchecked)
+    one_check = sum(checked) / len(checked) - usual
+    all_checks = one_check * STEPS / INTERVAL
+    share = all_checks / (all_checks + usual * STEPS)
+    compiling = times[0] - first_without - one_check
+    print(f"A step takes {usual * 1e3:.1f} ms, and a check {one_check / usual:.1f} steps.")
+    print(f"The first step takes {times[0]:.1f} s, and {first_without:.1f} s without heal.")
+    print(f"Share of {STEPS:,} steps, compilation aside: {share:.1%}")
+    print(f"With the compilation that heal adds: {(all_checks + compiling) / sum(times):.1%}")
+
+
+def wait(dtype: jax.typing.DTypeLike) -> None:
+    """The second batch does not fit float16. The step after a heal is checked, so it counts too."""
+    model = Transformer(blocks=12, width=64, dtype=dtype)
+    x, y = flax_models.batch(0, rows=8, length=32)
+    first_without = _seconds(_start(model, heal=False), (x, y))
+    trainer = _start(model, heal=True)
+    first = _seconds(trainer, (x, y))
+    with warnings.catch_warnings(action="ignore"):
+        heal = _seconds(trainer, (x * 1e5, y)) + _seconds(trainer, (x * 1e5, y))
+    assert trainer.status().healed_steps == 1
+    print(f"The first step takes {first:.1f} s, and {first_without:.1f} s without heal.")
+    print(f"A heal of {len(halfstep.plan_of(trainer).layers)} operations takes {heal:.1f} s:")
+    print(f"{heal / first:.1f} first steps, or {heal / first_without:.1f} of those without heal.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.healing_on_jax", description=__doc__)
+    parser.add_argument("part", choices=("checks", "wait"))
+    parser.add_argument("--by-hand", action="store_true", help="cast in the model, not by autocast")
+    arguments = parser.parse_args()
+    part = {"checks": checks, "wait": wait}[arguments.part]
+    part(jnp.float16 if arguments.by_hand else jnp.float32)
