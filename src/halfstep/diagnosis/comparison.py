@@ -11,6 +11,8 @@ from halfstep.diagnosis.trace import LOSS, Event, Layer, Site, Trace
 
 NEAR_LIMIT = FLOAT16_MAX / 4
 
+_OPERATIONS_BACK = 4  # A floor is applied shortly before the operation that needs it.
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
@@ -107,6 +109,12 @@ class TraceComparison:
         """The leaves that ran before the origin's layer was entered, the latest first."""
         return self._latest_leaves(self.half.events[: self._entry_of(origin)])
 
+    def sites_up_to(self, origin: Origin) -> list[Site]:
+        """The origin's operation and the few that ran before it, the latest first."""
+        events = self.half.events[: origin.position]
+        earlier = [event.site for event in reversed(events) if not event.entering]
+        return [site for site in [origin.site, *earlier[:_OPERATIONS_BACK]] if site]
+
     def _overflows(self) -> list[Origin]:
         """Where inf or NaN appears that float32 does not have."""
         events = list(_first_affected(self.half, self._is_newly_broken))
@@ -135,10 +143,18 @@ class TraceComparison:
         if event.site and event in self._counterparts:
             # One operation shows just where a mask became -inf.
             return not self._counterparts[event].masked_inf
+        if self._has_minus_inf_where_float32_has_no_mask(event):  # Such as the log of zero.
+            return True
         if event.entering:
             return False
         layer = self._layers[event.path]
         return layer.is_leaf and bool(layer.shapes)
+
+    def _has_minus_inf_where_float32_has_no_mask(self, event: Event) -> bool:
+        if event not in self._counterparts:
+            return False
+        pairs = zip(event.values, self._counterparts[event].values, strict=False)
+        return any(actual.masked_inf and not expected.has_mask for actual, expected in pairs)
 
     def _exception(self) -> list[Origin]:
         if not self.half.raised:

@@ -10,6 +10,9 @@ from halfstep.diagnosis.lines import Line
 from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.diagnosis.trace import LOSS, Probe, Raised
 
+_KINDS_THAT_ZEROS_CAUSE = ("overflow", "wrong_values", "wrong_gradients", "gradient_overflow")
+_RECIPROCALS = ("div", "integer_pow", "pow", "rsqrt")  # A tiny constant makes these large.
+
 
 class FindingLog:
     """The first finding of each kind in each layer. It is false while it is empty."""
@@ -43,7 +46,8 @@ class FindingLog:
         if origin.kind == "raises" and raised:
             detail = self._describe_exception(origin, raised)
         else:
-            detail = _describe(origin) + self._mask_hint(origin)
+            zero_hint = self._zero_hint(origin, comparison)
+            detail = _describe(origin, bool(zero_hint)) + self._mask_hint(origin) + zero_hint
         if self._probe.has_loss and not comparison.half.training:
             detail += " This is in evaluation mode."
         self.add(origin.kind, origin.path, detail)
@@ -70,13 +74,37 @@ class FindingLog:
             return hints.for_mask([Line(origin.site.line, origin.site.source)])
         return hints.for_mask(self._lines_of(origin.path))
 
+    def _zero_hint(self, origin: Origin, comparison: TraceComparison) -> str:
+        """So may a constant that is to keep a log, a root or a divisor away from zero."""
+        if origin.kind not in _KINDS_THAT_ZEROS_CAUSE:
+            return ""
+        divides = origin.site is not None and origin.site.operation in _RECIPROCALS
+        if origin.input_peak > FLOAT16_MAX or (origin.peak > FLOAT16_MAX and not divides):
+            return ""
+        if origin.site:
+            code = self._probe.loss_code
+            near = [Line(site.line, site.source) for site in comparison.sites_up_to(origin)]
+        else:
+            code = self._code_of(origin.path)
+            # A default may have been overridden. The layer's setting shows what it is.
+            near = [line for line in lines.of(code) if not line.code.startswith("def ")]
+        layer = self._probe.layers.get(origin.path)
+        return (
+            hints.for_epsilon(near)
+            or hints.for_named_epsilon(near, lines.numbers_in_reach(code))
+            or hints.for_setting(layer.epsilon if layer else None)
+        )
+
     def _lines_of(self, path: str | None) -> Iterator[Line]:
+        return lines.of(self._code_of(path))
+
+    def _code_of(self, path: str | None) -> object:
         """The user's code for that layer, or else for the loss."""
         layer = self._probe.layers.get(path or LOSS)
-        return lines.of(layer.code if layer else self._probe.loss_code)
+        return layer.code if layer else self._probe.loss_code
 
 
-def _describe(origin: Origin) -> str:
+def _describe(origin: Origin, has_tiny_constant: bool) -> str:
     """The evidence for an origin, in a sentence or two."""
     subject = _subject(origin)
     if origin.kind == "near_limit":
@@ -100,7 +128,7 @@ def _describe(origin: Origin) -> str:
     elif origin.site:
         text = _describe_overflow_of_operation(origin)
     else:
-        text = _describe_overflow_of_layer(origin)
+        text = _describe_overflow_of_layer(origin, has_tiny_constant)
     if origin.site and subject not in text:
         text += f" This is {subject}."
     return text
@@ -125,12 +153,12 @@ def _describe_overflow_of_operation(origin: Origin) -> str:
     return f"{text}."
 
 
-def _describe_overflow_of_layer(origin: Origin) -> str:
+def _describe_overflow_of_layer(origin: Origin, has_tiny_constant: bool) -> str:
     if origin.input_peak > FLOAT16_MAX:
         return f"Its input reaches {origin.input_peak:.3g}, which does not fit float16."
     if origin.peak > FLOAT16_MAX:
         subject = _subject(origin) if origin.between else "Its output"
         return f"{subject} reaches {origin.peak:.3g}; float16 ends at 65504."
-    if origin.between:
+    if origin.between or has_tiny_constant:
         return f"{_subject(origin)} gives inf or NaN in float16, from finite values."
     return f"The overflow is inside it: its output, up to {origin.peak:.3g}, would fit float16."

@@ -1,10 +1,10 @@
 """Says what to write in a line of the user's code.
 
-Each function returns a sentence to append to a finding, with its leading space, or "".
+Each `for_` function returns a sentence to append to a finding, with its leading space, or "".
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from halfstep.diagnosis.lines import Line
 from halfstep.diagnosis.ranges import FLOAT16_MAX, ROUNDS_TO_ZERO
@@ -34,10 +34,31 @@ def for_mask(lines: Iterable[Line]) -> str:
 def for_epsilon(lines: Iterable[Line]) -> str:
     """About the first positive constant that is zero in float16."""
     for place, code in lines:
-        for number in re.findall(_NUMBER, code):
-            if 0 < float(number) <= ROUNDS_TO_ZERO:
-                return f" At {place}, you could write `{code.replace(number, '1e-4')}`."
+        for number in tiny_numbers_in(code):
+            better = code.replace(number, "1e-4")
+            return f" At {place}, {number} is zero in float16, and you could write `{better}`."
     return ""
+
+
+def for_named_epsilon(lines: Iterable[Line], numbers: Mapping[str, float]) -> str:
+    """The same, for a constant that the lines refer to by one of those names."""
+    for place, code in lines:
+        for name in re.findall(r"\w+", code):
+            if 0 < numbers.get(name, 0) <= ROUNDS_TO_ZERO:
+                return f" At {place}, {name} is {numbers[name]:g}, which is zero in float16."
+    return ""
+
+
+def for_setting(epsilon: float | None) -> str:
+    """The same, for a layer's attribute."""
+    if epsilon is None or epsilon > ROUNDS_TO_ZERO:
+        return ""
+    return f" Its epsilon or floor, {epsilon:g}, is zero in float16."
+
+
+def tiny_numbers_in(code: str) -> list[str]:
+    """The positive numbers in a line that are zero in float16, as they are written."""
+    return [number for number in re.findall(_NUMBER, code) if 0 < float(number) <= ROUNDS_TO_ZERO]
 
 
 def for_cast(lines: Iterable[Line]) -> str:

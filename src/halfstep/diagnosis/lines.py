@@ -61,9 +61,7 @@ def first_of_users(calls: Iterable[tuple[str, int]]) -> Line:
 
 def of(code: object) -> Iterator[Line]:
     """The lines of a function, or of the methods that a class does not get from a framework."""
-    classes = [cls for cls in getattr(code, "__mro__", ()) if _is_users_module(cls.__module__)]
-    members = [member for cls in classes for member in vars(cls).values()] if classes else [code]
-    for member in filter(inspect.isfunction, members):
+    for member in filter(inspect.isfunction, _members_of(code).values()):
         function = inspect.unwrap(member)
         try:
             source, first_number = inspect.getsourcelines(function)
@@ -73,6 +71,26 @@ def of(code: object) -> Iterator[Line]:
         for number, text in enumerate(source, first_number):
             without_comment = text.partition("#")[0]
             yield Line(f"{file}:{number}", without_comment.strip())
+
+
+def numbers_in_reach(code: object) -> dict[str, float]:
+    """The floats that those lines can name: in their class, their module or a closure."""
+    members = _members_of(code)
+    found = {name: member for (_, name), member in members.items()}
+    for member in filter(inspect.isfunction, members.values()):
+        function = inspect.unwrap(member)
+        found |= getattr(function, "__globals__", {})
+        with contextlib.suppress(TypeError, ValueError):  # It is built in, or has an empty cell.
+            found |= inspect.getclosurevars(function).nonlocals
+    return {name: value for name, value in found.items() if isinstance(value, float)}
+
+
+def _members_of(code: object) -> dict[tuple[object, str], object]:
+    """What the user's classes define, by class and name. A function stands for itself."""
+    classes = [cls for cls in getattr(code, "__mro__", ()) if _is_users_module(cls.__module__)]
+    if not classes:
+        return {(None, ""): code}
+    return {(cls, name): member for cls in classes for name, member in vars(cls).items()}
 
 
 def _reason(error: Exception) -> str:

@@ -40,6 +40,7 @@ class Range:
     size: int
     sample: np.ndarray  # The same few entries in every run, to compare runs by.
     whole: bool  # Holds whole numbers, such as ids, of which float16 would round some.
+    has_mask: bool = False  # Holds what looks like a mask, finite or not.
 
 
 Reduction: TypeAlias = Callable[..., tuple[Tensor, ...]]
@@ -89,7 +90,8 @@ class Meter:
 
         masked_inf = False
         may_hold_mask = masks and (found.low < _MASKS_ARE_BELOW or not found.is_finite)
-        if may_hold_mask and self._holds_mask(values):
+        has_mask = may_hold_mask and self._holds_mask(values)
+        if has_mask:
             values, has_minus_inf = self.run(_without_mask, values)
             masked_inf = bool(self.to_host((has_minus_inf,))[0])
             found = self._outline(values)
@@ -112,6 +114,7 @@ class Meter:
             size=size,
             sample=sample,
             whole=may_be_whole and self._has_ids_that_float16_rounds(values),
+            has_mask=has_mask,
         )
 
     def count_not_finite(self, array: Tensor) -> int:

@@ -127,4 +127,7 @@ def _epsilon_finding(layer: Layer) -> Finding:
     if _has_tiny_epsilon(layer):
         subject = f"Its epsilon, {layer.epsilon:g},"
     detail = f"{subject} is zero in float16, so it fails on an input of zeros."
-    return Finding("epsilon", layer.path, detail + hints.for_epsilon(lines.of(layer.code)))
+    own_lines = list(lines.of(layer.code))
+    hint = hints.for_epsilon(own_lines)
+    hint = hint or hints.for_named_epsilon(own_lines, lines.numbers_in_reach(layer.code))
+    return Finding("epsilon", layer.path, detail + hint)

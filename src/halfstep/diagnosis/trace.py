@@ -13,7 +13,7 @@ import numpy as np
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.plan import ROOT as ROOT
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.ranges import NUMPY, Range
+from halfstep.diagnosis.ranges import NUMPY, ROUNDS_TO_ZERO, Range
 
 Batch: TypeAlias = Any
 """One batch, as the user's loss function takes it."""
@@ -34,15 +34,18 @@ class Layer:
     is_list: bool  # A container whose class says nothing about what it holds.
     shapes: tuple[tuple[int, ...], ...]  # Of its own weights.
     casts_inputs: bool  # To float16, even when they arrive in float32.
-    epsilon: float | None  # Its smallest setting with "eps" in the name.
+    epsilon: float | None  # Its smallest setting with "eps" in the name, or zero in float16.
     code: object  # Its class or function, unless it is one of the framework's own.
 
 
 def smallest_epsilon(layer: object) -> float | None:
     """For `Layer.epsilon`, from a framework's own layer."""
-    settings = [value for name, value in vars(layer).items() if "eps" in name.lower()]
-    positive = [value for value in settings if isinstance(value, float) and value > 0]
-    return min(positive, default=None)
+    epsilons = []
+    for name, value in vars(layer).items():
+        is_positive = isinstance(value, float) and value > 0
+        if is_positive and ("eps" in name.lower() or value <= ROUNDS_TO_ZERO):
+            epsilons.append(value)
+    return min(epsilons, default=None)
 
 
 class Weight(NamedTuple):
