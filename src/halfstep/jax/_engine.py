@@ -198,7 +198,8 @@ class _JaxEngine(Engine, Updater):
             again, logs = attempt(count)
             return self.carry, again, logs
 
-        self.carry, logs = arrays.repeat(pure, self.carry)
+        # `repeat` calls it twice, and `jit` traces the model only once for that.
+        self.carry, logs = arrays.repeat(jax.jit(pure, inline=True), self.carry)
         return logs
 
     # The updater
