@@ -83,7 +83,9 @@ def wait(dtype: jax.typing.DTypeLike) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.healing_on_jax", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.healing_on_jax", description=__doc__
+    )
     parser.add_argument("part", choices=("checks", "wait"))
     parser.add_argument("--by-hand", action="store_true", help="cast in the model, not by autocast")
     arguments = parser.parse_args()

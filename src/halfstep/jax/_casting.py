@@ -126,10 +126,12 @@ class Caster(Walker):
             return [Value(np.float16(float(args[0].array)))]
         if pinned or _has_widened_operand(eqn, args):
             args = _limits.with_lifted_clamp(eqn, args)
+            if place.caller is None:  # JAX's own functions mean the constants that they have.
+                args = _limits.with_restored_epsilon(eqn, args)
         if ROOT in self.treatments:  # No cast to float16 follows, which would make a mask -inf.
             args = _limits.with_lifted_mask(eqn, args)
         if self.is_full_range:
-            if place.caller is None:  # JAX's own functions mean the constants that they have.
+            if place.caller is None:
                 _limits.warn_of_lost_factor(eqn, args)
         elif pinned and _may_fill_a_mask(eqn, args):
             args = [Value(jnp.float32(-_GUESSED_MASK)), *args[1:]]

@@ -3,6 +3,7 @@
 Such code clamps to `jnp.finfo(dtype).max` and masks with `jnp.finfo(dtype).min`. Once its values
 have float32's range, that clamp would cut them off, and that mask would no longer hide them. A
 factor beyond float16's limits cannot be put right, because tracing has rounded it, so that is told.
+A floor that it has rounded to zero is read from the source, if it is written there.
 """
 
 import math
@@ -12,7 +13,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from halfstep.diagnosis import lines
+from halfstep.diagnosis import hints, lines
 from halfstep.jax import _compat
 from halfstep.jax._operations import Equation, is_float
 from halfstep.jax._walker import Value
@@ -22,6 +23,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LOWEST_CLAMP = 64000  # Some models stay 1,000 below the limit.
 
 _CLAMPS = ("clamp", "max", "min")
+_GUARDS = ("add", "max")
 _MASKS = ("add", "broadcast_in_dim", "mul", "select_n")
 
 # A product with -inf is left out, since that is how some masks are made.
@@ -51,6 +53,30 @@ def _lifted(eqn: Equation, args: list[Value], is_limit: Callable[[float], bool])
         if is_limit(number):
             operands[position] = Value(np.float32(math.copysign(_FLOAT32_MAX, number)))
     return operands
+
+
+def with_restored_epsilon(eqn: Equation, args: list[Value]) -> list[Value]:
+    """The operands, with a floor or an epsilon that tracing made 0 read from the user's line."""
+    operands = list(args)
+    for position in _rounded_zeros(eqn, args):
+        written = hints.tiny_numbers_in(lines.first_of_users(_compat.frames(eqn)).code)
+        if len(set(map(float, written))) == 1:
+            operands[position] = Value(np.float32(written[0]))
+    return operands
+
+
+def has_lost_floor(eqn: Equation, args: list[Value]) -> bool:
+    """Whether it is a maximum with a float16 0, whose line does not show what that was."""
+    return eqn.primitive.name == "max" and bool(
+        _rounded_zeros(eqn, with_restored_epsilon(eqn, args))
+    )
+
+
+def _rounded_zeros(eqn: Equation, args: list[Value]) -> list[int]:
+    """The positions of the operands that may have been a floor or an epsilon."""
+    if eqn.primitive.name not in _GUARDS:
+        return []
+    return [position for position, number in _float16_constants(eqn, args).items() if number == 0]
 
 
 def warn_of_lost_factor(eqn: Equation, args: list[Value]) -> None:

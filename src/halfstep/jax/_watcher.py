@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
@@ -18,8 +19,9 @@ from halfstep.diagnosis import blame, lines
 from halfstep.diagnosis.plan import Treatment
 from halfstep.diagnosis.ranges import Range
 from halfstep.diagnosis.trace import ROOT, Event, Layer, Site, Trace
-from halfstep.jax import _compat, _operations, _stretches
+from halfstep.jax import _compat, _limits, _operations, _stretches
 from halfstep.jax._casting import Caster, written_dtype
+from halfstep.jax._operations import Atom
 from halfstep.jax._stretches import Stretch
 from halfstep.jax._walker import Equation, Place, Value, arrays_of, can_enter
 
@@ -150,6 +152,10 @@ class Watcher(Caster):
         self._tree = tree
         self._trace = trace
         self._unwatched = Caster(dtype, treatments)
+        self._measurements = _Measurements()
+        self._floored: dict[
+            Atom, str
+        ] = {}  # The results of maxima with lost floors, and their paths.
 
     def stretches(self, jaxpr: core.Jaxpr) -> Iterable[Stretch]:
         """A checkpoint would hide the values."""
@@ -204,7 +210,20 @@ class Watcher(Caster):
 
         self._count_products(eqn, self.treatment(eqn, args, place))
         leaving = self._trace.leave(path)
-        return [self._tapped(leaving, value, bool(products)) for value in results]
+        tapped_results = [self._tapped(leaving, value, bool(products)) for value in results]
+        self._look_for_lost_floor(eqn, args, leaving)
+        return tapped_results
+
+    def _look_for_lost_floor(self, eqn: Equation, args: list[Value], leaving: Event) -> None:
+        """A pass that fails for want of a floor which tracing has rounded is no reference."""
+        if self.treatments.get(ROOT) != Treatment.FLOAT32:
+            return
+        if _limits.has_lost_floor(eqn, args):
+            self._floored[eqn.outvars[0]] = leaving.path
+        elif leaving.broken or leaving.masked_inf:
+            for operand in eqn.invars:
+                if isinstance(operand, core.Var) and operand in self._floored:
+                    self._trace.narrow_at = self._floored[operand]
 
     def _count_products(
         self, eqn: Equation, treatment: Treatment, reached: bool = True, repeats: int = 1
@@ -225,17 +244,50 @@ class Watcher(Caster):
         is_float = isinstance(value.array, jax.Array) and is_float_array(value.array)
         if not is_float:
             return value
-        on_value = functools.partial(_record_value, event)
-        on_gradient = functools.partial(_record_gradient, event, len(event.values), of_product)
+        on_value = functools.partial(self._record_value, event)
+        on_gradient = functools.partial(self._record_gradient, event, len(event.values), of_product)
         return value.like(arrays.tap(value.array, on_value, on_gradient))
 
+    def _record_value(self, event: Event, value: jax.Array) -> None:
+        event.values.append(self._measurements.of(value, _measure_value))
 
-def _record_value(event: Event, value: jax.Array) -> None:
+    def _record_gradient(
+        self, event: Event, index: int, of_product: bool, gradient: jax.Array
+    ) -> None:
+        measured = self._measurements.of(gradient, _measure_gradient)
+        if not of_product:
+            # Sums of gradients can cancel to nothing, so only products say what is too small.
+            measured = dataclasses.replace(measured, rms=0.0)
+        event.gradients[index] = measured
+
+
+class _Measurements:
+    """What leaves one operation enters others, and is measured only once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, object], tuple[weakref.ref[jax.Array], Range]] = {}
+
+    def of(self, array: jax.Array, measure: Callable[[jax.Array], Range]) -> Range:
+        key = (id(array), measure)
+        if key in self._known:
+            reference, measured = self._known[key]
+            if reference() is array:  # An `id` is used again once its array is gone.
+                return measured
+        measured = measure(array)
+        self._known[key] = (weakref.ref(array), measured)
+        return measured
+
+
+def _measure_gradient(gradient: jax.Array) -> Range:
+    return METER.measure(gradient, masks=False)
+
+
+def _measure_value(value: jax.Array) -> Range:
     measured = METER.measure(value)
     if _is_fill_of_a_mask(value, measured):
         zeros = np.zeros_like(measured.sample)
         measured = dataclasses.replace(measured, peak=0.0, rms=0.0, sample=zeros, whole=False)
-    event.values.append(measured)
+    return measured
 
 
 def _is_fill_of_a_mask(array: jax.Array, measured: Range) -> bool:
@@ -244,11 +296,3 @@ def _is_fill_of_a_mask(array: jax.Array, measured: Range) -> bool:
         return False
     least, greatest = METER.ends(array)
     return bool(least == greatest)
-
-
-def _record_gradient(event: Event, index: int, of_product: bool, gradient: jax.Array) -> None:
-    measured = METER.measure(gradient, masks=False)
-    if not of_product:
-        # Sums of gradients can cancel to nothing, so only products say what is too small.
-        measured = dataclasses.replace(measured, rms=0.0)
-    event.gradients[index] = measured
