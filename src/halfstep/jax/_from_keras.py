@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,36 @@ from halfstep.core import alarms, checks, formats, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.state import Scalar
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.trace import Probe
+from halfstep.diagnosis.trace import Probe, Trace, Weight
 from halfstep.jax import _stored
 from halfstep.jax._compiled import Compiled
 from halfstep.jax._layout import Layout
 from halfstep.jax._model import Carry, Model
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._runner import Runner
+from halfstep.step.calls import Answer, AnsweringCall
 from halfstep.step.engine import Batch, Logs
 from halfstep.step.repeatable import Undo
 
 with _extras.frameworks_for("jax.Trainer.from_keras"):
     import keras
 
-    from halfstep.keras import _compat, _compiled, _metrics, _policies, _precision, _probe, _telling
+    from halfstep.keras import (
+        _compat,
+        _compiled,
+        _measuring,
+        _metrics,
+        _policies,
+        _precision,
+        _probe,
+        _telling,
+    )
+    from halfstep.keras._computations import Computation, Evaluation, GivenLoss, Outputs, floats_in
     from halfstep.keras._engine import has_own_step
+    from halfstep.keras._inference import LoopHealer
+    from halfstep.keras._models import Models
     from halfstep.keras._optimizer import LossScaleOptimizer, wrapped
+    from halfstep.keras._repeatable import in_rows
     from halfstep.keras._scaler import is_overwritten
     from halfstep.keras._state import seeds_of
 
@@ -87,10 +101,11 @@ class _KerasModel(Model):
             model.compute_metrics(x, y, y_pred, weight)
             return loss, _values(self.state)
 
-    def evaluate(self, params_and_state: tuple[PyTree, _State], batch: Batch) -> _State:
-        """The state after a pass in inference mode, with the batch in its metrics."""
-        _, state = self._loss(*params_and_state, batch, training=False)
-        return state
+    def evaluate(
+        self, params_and_state: tuple[PyTree, _State], batch: Batch
+    ) -> tuple[jax.Array, _State]:
+        """The loss in inference mode, and the state with the batch in its metrics."""
+        return self._loss(*params_and_state, batch, training=False)
 
     def predict(self, params_and_state: tuple[PyTree, _State], x: PyTree) -> tuple[PyTree, _State]:
         """The outputs in inference mode, and the state after them."""
@@ -135,6 +150,66 @@ class _KerasModel(Model):
     def merge(self, differentiated: PyTree, tree: PyTree) -> PyTree:
         pairs = zip(differentiated, tree, strict=True)
         return [fallback if leaf is None else leaf for leaf, fallback in pairs]
+
+
+class _Probe(_probe.KerasProbe):
+    """Reads the trainer's values, since the model keeps its old ones until `sync`."""
+
+    follows_other_models = False  # The trainer's checkpoints hold the plan of one model.
+
+    def __init__(
+        self, computation: Computation, values: Callable[[], keras.StatelessScope]
+    ) -> None:
+        super().__init__(computation)
+        self._values = values
+
+    def weights(self) -> Iterator[Weight]:
+        with self._values():
+            return iter(list(super().weights()))
+
+    def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
+        with self._values():
+            super().run(batch, trace, plan)
+
+
+class _Call(AnsweringCall):
+    """An evaluation or a prediction. It is a pure function, so there is nothing to rewind."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        run: Callable[[bool], tuple[PyTree, _State]],
+        probe: Callable[[], Probe],
+        models: Models,
+    ) -> None:
+        self.batch = batch
+        self._run = run
+        self._probe = probe
+        self._models = models
+
+    def attempt(self, float32: bool = False) -> Answer:
+        outputs, state = self._run(float32)
+        arrays = floats_in(outputs)
+        is_finite = _measuring.are_finite(arrays) or _measuring.hold_only_masks(arrays)
+        return Answer((outputs, state), is_finite)
+
+    def rewind(self) -> None:
+        pass
+
+    def micro_batches(self, pieces: int) -> list[Batch]:
+        return in_rows(self.batch, pieces)
+
+    def probe(self) -> Probe:
+        return self._probe()
+
+    def plan(self) -> Plan:
+        return self._models.plan()
+
+    def plan_with_full_range(self) -> Plan:
+        return self._models.plan_with_full_range()
+
+    def repair(self, plan: Plan) -> Undo:
+        return self._models.apply(plan)
 
 
 def _check_model(model: keras.Model) -> None:
@@ -182,6 +257,16 @@ class KerasTrainer(Runner):
             shard_optimizer_state,
         )
         self._supervisor.monitor.advice = alarms.FROM_KERAS
+        computations = {
+            "train": GivenLoss(model, None),
+            "test": Evaluation(model),
+            "predict": Outputs(model),
+        }
+        self._probes = {
+            step: _Probe(computation, self._present_values)
+            for step, computation in computations.items()
+        }
+        self._healers = {"test": LoopHealer("Evaluation"), "predict": LoopHealer("Prediction")}
         _compiled.renew_with(model, self._forget_compiled)
         if model.built:
             self._read_model()
@@ -228,13 +313,36 @@ class KerasTrainer(Runner):
         return NamedSharding(mesh, PartitionSpec(self._distribution.batch_dim_name))
 
     def _compile_inference(self) -> None:
-        """Make the functions anew. `jit` would reuse its traces of any that it has seen before."""
-        mesh = self._run.layout.mesh
-        state_shardings = self._run.shardings.state
-        evaluate = functools.partial(_KerasModel.evaluate, self._adapter)
-        predict = functools.partial(_KerasModel.predict, self._adapter)
-        self._evaluate = Compiled(evaluate, mesh, warn=False, out_shardings=state_shardings)
-        self._predict = Compiled(predict, mesh, warn=False, out_shardings=(None, state_shardings))
+        """Forget the functions. Each is made when it is first needed."""
+        self._inference: dict[tuple[str, bool], Compiled] = {}
+
+    def _inference_function(self, step: str, float32: bool) -> Compiled:
+        """Each is of a new function. `jit` would reuse its traces of one that it has seen."""
+        if (step, float32) not in self._inference:
+            shardings = self._run.shardings.state
+            method = _KerasModel.evaluate if step == "test" else _KerasModel.predict
+            self._inference[step, float32] = Compiled(
+                functools.partial(method, self._adapter),
+                self._run.layout.mesh,
+                warn=False,
+                out_shardings=(None, shardings),
+            )
+        return self._inference[step, float32]
+
+    def _infer(self, step: str, state: _State, batch: Batch) -> tuple[PyTree, _State]:
+        """The outputs and the next state, for a batch that is healed if need be."""
+        batch = self._run.layout.put_batch(batch)
+
+        def run(float32: bool) -> tuple[PyTree, _State]:
+            function = self._inference_function(step, float32)
+            with self._adapter.in_float32() if float32 else contextlib.nullcontext():
+                return function((self._run.carry.params, state), batch)
+
+        if not self._options.heal:
+            return run(float32=False)
+        probe = functools.partial(self._checked_probe, step)
+        call = _Call(batch, run, probe, self._probes[step].models)
+        return cast(tuple[PyTree, _State], self._healers[step].run(call))
 
     def _build(self, batch: Batch) -> None:
         """Create the metrics, and the model's weights if need be, for batches like this one."""
@@ -261,8 +369,9 @@ class KerasTrainer(Runner):
             self._build(batch)
             if state is None:
                 state = self._with_new_metrics()
-            placed_batch = self._run.layout.put_batch(batch)
-            state = self._evaluate((self._run.carry.params, state), placed_batch)
+                if self._options.heal:
+                    self._healers["test"].begin_loop(self._run.read_scaler().applied)
+            _, state = self._infer("test", state, batch)
         if state is None:
             raise ValueError("`evaluate` received no batches.")
         return jax.tree.map(_to_python, self._adapter.logs(state))
@@ -273,7 +382,7 @@ class KerasTrainer(Runner):
             self._keras_model.compute_output_spec(jax.tree.map(_symbolic, x))
             self._read_model()
         carry = self._run.carry
-        y, state = self._predict((carry.params, carry.state), self._run.layout.put_batch(x))
+        y, state = self._infer("predict", carry.state, x)
         self._run.carry = carry._replace(state=carry.state._replace(seeds=state.seeds))
         return y
 
@@ -324,8 +433,21 @@ class KerasTrainer(Runner):
         self._load_healing(record)
 
     def _probe(self) -> Probe:
-        self.sync()
-        return _probe.of_float16_model(self._keras_model)
+        return self._checked_probe("train")
+
+    def _checked_probe(self, step: str) -> Probe:
+        _probe.require_float16(self._keras_model)
+        return self._probes[step]
+
+    def _present_values(self) -> keras.StatelessScope:
+        """A block in which the model's variables have the trainer's values."""
+        adapter = self._adapter
+        carry = self._run.carry
+        pairs = _pairs((adapter.trainable, adapter.state), (carry.params, carry.state))
+        return keras.StatelessScope(pairs)
+
+    def _plan_with_full_range(self) -> Plan:
+        return self._probes["train"].models.plan_with_full_range()
 
     def _halfstep_plan(self) -> Plan:
         return _precision.current_plan(self._keras_model)

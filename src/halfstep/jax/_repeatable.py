@@ -25,6 +25,7 @@ class JaxStep(RepeatableStep):
         *,
         probe: Callable[[], Probe],
         plan: Callable[[], Plan],
+        full_range: Callable[[], Plan],
         apply: Callable[[Plan], Undo],
         advice: Callable[[], str],
     ) -> None:
@@ -35,6 +36,7 @@ class JaxStep(RepeatableStep):
         self._run = run
         self._probe = probe
         self._plan = plan
+        self._full_range = full_range
         self._apply = apply
         self._advice = advice
         self._rewind = run.bookmark_randomness() if self.options.heal else None
@@ -89,6 +91,9 @@ class JaxStep(RepeatableStep):
 
     def plan(self) -> Plan:
         return self._plan()
+
+    def plan_with_full_range(self) -> Plan:
+        return self._full_range()
 
     def advice_on_repair(self) -> str:
         return self._advice()

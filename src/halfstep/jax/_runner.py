@@ -13,7 +13,7 @@ from halfstep.core import alarms, formats, machine
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.status import StallMonitor, Status
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.plan import ALL_RESCALED, Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax import _stored
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
@@ -60,6 +60,10 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def _apply(self, plan: Plan) -> Undo:
         """Keep the plan's layers in float32, and return a function that takes that back."""
+
+    def _plan_with_full_range(self) -> Plan:
+        """The plan that the model would have after `full_range`."""
+        return self._halfstep_plan() | ALL_RESCALED
 
     def _advise_on_serving(self) -> str:
         """What a healing warning says of the use of the weights outside the trainer."""
@@ -122,6 +126,7 @@ class Runner(abc.ABC):
             batch,
             probe=self._probe,
             plan=self._halfstep_plan,
+            full_range=self._plan_with_full_range,
             apply=self._apply,
             advice=self._advise_on_serving,
         )

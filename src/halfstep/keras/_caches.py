@@ -18,14 +18,19 @@ from halfstep.keras._compat import Method
 
 
 def _generate(method: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    if not _holds_a_treatment(model):
+    with widened_where_treated(model):
         return method(model, *args, **kwargs)
-    with (
-        _caches_not_narrowed(),
-        _compat.slice_update_patch().through(_update_in_wider_dtype),
-        _compat.product_patches()["einsum"].through(_einsum_in_wider_dtype),
-    ):
-        return method(model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def widened_where_treated(model: keras.Model) -> Iterator[None]:
+    """A block in which the model generates."""
+    with contextlib.ExitStack() as undo:
+        if _holds_a_treatment(model):
+            undo.enter_context(_caches_not_narrowed())
+            undo.enter_context(_compat.slice_update_patch().through(_update_in_wider_dtype))
+            undo.enter_context(_compat.product_patches()["einsum"].through(_einsum_in_wider_dtype))
+        yield
 
 
 def _holds_a_treatment(layer: keras.Layer) -> bool:

@@ -199,6 +199,11 @@ def operator_patch(tensor_class: type) -> Patch:
     return _patch(tensor_class, "__matmul__")
 
 
+def call_patch(callable_class: type) -> Patch:
+    """That of calling an object of the class."""
+    return _patch(callable_class, "__call__")
+
+
 def reflected_operator_patch(tensor_class: type) -> Patch:
     """That of `@` with a NumPy array on its left."""
     return _patch(tensor_class, "__rmatmul__")
@@ -336,6 +341,11 @@ def build_for(model: Model, batch: Batch) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def call_as_a_step_does(model: Model, x: Batch, training: bool) -> Batch:
+    """Keras's steps pass `training` only to a model whose `call` takes it."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
 def compute_loss(
     model: Model, x: Batch, y: Batch, y_pred: Batch, weight: Batch, training: bool
 ) -> Tensor:
@@ -390,6 +400,11 @@ def uses_torch_compile(model: Model) -> bool:
     return model._should_torch_compile()  # Up to Keras 3.15.
 
 
+def adds_up_metrics_over_ranks(model: Model) -> bool:
+    """Whether each of its test steps holds a collective, as on PyTorch from Keras 3.16 on."""
+    return hasattr(model, "ddp_model")
+
+
 # Training on JAX, where Keras takes the values out of the variables while a loop runs
 
 GET_JAX_STATE_METHOD = "_get_jax_state"
@@ -425,6 +440,13 @@ def mark_jax_variables_stale(model: Model) -> None:
 def are_of_one_trace(a: Tensor, b: Tensor) -> bool:
     """Whether `a` can be used with `b`. JAX has no public way to ask if a trace has ended."""
     return not hasattr(a, "_trace") or a._trace is getattr(b, "_trace", None)
+
+
+def jax_primal(tensor: Tensor) -> Tensor:
+    """The value inside a tracer of `jax.grad`. A function that is not ours cannot return it."""
+    while hasattr(tensor, "primal"):
+        tensor = tensor.primal
+    return tensor
 
 
 # Saving and loading

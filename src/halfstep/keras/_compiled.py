@@ -57,7 +57,7 @@ def watch(model: keras.Model) -> Callable[[], None]:
 
         for other in all_models():
             if _has_functions(other) and has_changed(other):
-                _renew(other)
+                renew_functions(other)
         for owner, (other, renew_owner) in list(_owners.items()):
             if has_changed(other):
                 renew_owner(owner)
@@ -69,7 +69,8 @@ def _has_functions(model: keras.Model) -> bool:
     return any(vars(model).get(name) is not None for name in (*_LOOPS, _hub.GENERATE_FUNCTION))
 
 
-def _renew(model: keras.Model) -> None:
+def renew_functions(model: keras.Model) -> None:
+    """Drop the model's compiled functions, and make anew any that a running loop needs."""
     for name, loop in _LOOPS.items():
         was_made = getattr(model, name, None) is not None
         setattr(model, name, None)

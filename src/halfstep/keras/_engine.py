@@ -17,6 +17,7 @@ from halfstep.core import sam as sam_math
 from halfstep.core.sam import SAM, Stride
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import HOST, Scalar, Tensor
+from halfstep.keras import _layers
 from halfstep.keras._backends import control, gradients, scalars, state
 from halfstep.keras._backends.base import BoundStep, FitAdapter, Pairs
 from halfstep.keras._carried import CarriedVariables, SavedVariables
@@ -34,7 +35,7 @@ APPLIED = "halfstep/applied"
 
 def has_own_step(model: keras.Model) -> bool:
     """Whether its `train_step` is any other than Keras's."""
-    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+    return _layers.overrides(model, "train_step")
 
 
 class KerasSnapshot(NamedTuple):

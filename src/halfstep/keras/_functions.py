@@ -1,106 +1,117 @@
-"""The functions that Keras makes, and may compile, around a model's guarded `train_step`."""
+"""The functions that Keras makes, and may compile, around one of a model's steps."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
+
 from halfstep import _patching
-from halfstep.core.settings import StepOptions
 from halfstep.diagnosis.plan import Plan
-from halfstep.keras import _compat, _policies, _precision
-from halfstep.keras._backends.base import FitAdapter, StepGuard, TrainCall
-from halfstep.keras._engine import APPLIED, KerasEngine
-from halfstep.keras._scaler import KerasScaler
-from halfstep.keras._several import SeveralOptimizers
-from halfstep.step.engine import LOSS_SCALE, StepResult
+from halfstep.keras import _compat, _state
+from halfstep.keras._backends.base import Function
+from halfstep.keras._computations import Computation
+from halfstep.keras._probe import KerasProbe
 from halfstep.step.repeatable import Undo
 
 
-class GuardedFunctions:
-    """One function for the model as it is, and one for float32, which is made when it is needed.
+class Functions:
+    """One function for the model as it is, and one for float32, each made when it is needed.
 
     Args:
-        fit: The model's adapter.
-        scaler: That of the compiled optimizer.
-        options: What a step does beyond scaling.
-        others: The scalers of the model's other optimizers, by name.
-        make: Keras's own `make_train_function`.
+        computation: What the function computes, for checks and for the diagnosis.
+        attribute: The model's, in which Keras keeps the function.
+        make: Keras's own method that fills it.
+        new_step: Gives what stands in for the model's step in each new function, if anything does.
+
+    Attributes:
+        probe: It lasts as long as these functions do, and so do its compiled passes.
     """
 
     def __init__(
         self,
-        fit: FitAdapter,
-        scaler: KerasScaler,
-        options: StepOptions,
-        others: dict[str, KerasScaler],
+        computation: Computation,
+        attribute: str,
         make: _compat.Method,
+        new_step: Callable[[], Function] | None = None,
     ) -> None:
-        self.model = fit.model
-        self.scaler = scaler
-        self.options = options
-        self._fit = fit
-        self._others = others
+        self.model = computation.model
+        self._computation = computation
+        self._attribute = attribute
         self._make = make
+        self._new_step = new_step
+        self._changeable: list[keras.Variable] | None = None
+        self._has_run = False
         self._by_float32 = {False: self._new_function()}
 
-    def _new_guard(self) -> StepGuard:
-        if self._others:
-            return SeveralOptimizers(self._fit, self.scaler, self.options, self._others).guard
-        return KerasEngine(self._fit, self.scaler, self.options).guard
+    @functools.cached_property
+    def probe(self) -> KerasProbe:
+        return KerasProbe(self._computation)
 
     def _new_function(self) -> Callable[..., Any]:
-        """Have Keras make a function, and leave the model's `train_function` as it was."""
+        """Have Keras make a function, and leave the model's attribute as it was."""
         model = self.model
-        running = model.train_function
-        step = self._fit.wrap_train_step(model.train_step, self._new_guard())
-        with _patching.method_replaced(model, "train_step", step):
-            self._make(force=True)
-        function = model.train_function
-        model.train_function = running
-
-        def with_guarded_step(*arguments: object) -> object:
-            # Up to Keras 3.15, on PyTorch, the function looks the step up on each call.
-            with _patching.method_replaced(model, "train_step", step):
-                return function(*arguments)
-
-        return with_guarded_step
-
-    def attempt(self, call: TrainCall, float32: bool) -> StepResult:
-        """One attempt. Only under `heal` does its result say whether the batch was applied."""
-        if float32 not in self._by_float32:
-            call.refresh()
-            self._by_float32[float32] = self._new_function()
-        with _policies.in_float32(self.model) if float32 else contextlib.nullcontext():
-            logs = call.run(self._by_float32[float32])
-        if not any(name.endswith(LOSS_SCALE) for name in logs):
-            raise ValueError(
-                "This model's make_train_function bypasses the step that halfstep guards. Have it "
-                "return `super().make_train_function()`, and customize `train_step` instead."
+        step_replaced: Callable[[], contextlib.AbstractContextManager[None]]
+        step_replaced = contextlib.nullcontext
+        if self._new_step is not None:
+            name = self._attribute.replace("_function", "_step")
+            step_replaced = functools.partial(
+                _patching.method_replaced, model, name, self._new_step()
             )
-        applied = logs.pop(APPLIED, None)
-        return StepResult(applied, logs)
+        with self._attribute_hidden(), step_replaced():
+            self._make()
+            function = getattr(model, self._attribute)
+
+        def with_its_step(*args: object, **kwargs: object) -> object:
+            # Some of Keras's functions look the step up only when they are called.
+            with step_replaced():
+                return function(*args, **kwargs)
+
+        return with_its_step
+
+    def has(self, float32: bool) -> bool:
+        """Whether that function has been made. Making one reads the model's variables."""
+        return float32 in self._by_float32
+
+    @contextlib.contextmanager
+    def using(self, float32: bool) -> Iterator[Callable[..., Any]]:
+        """A block in which to call the function."""
+        if float32 not in self._by_float32:
+            self._by_float32[float32] = self._new_function()
+        with self.probe.models.in_precision(None) if float32 else contextlib.nullcontext():
+            yield self._by_float32[float32]
+        self._has_run = True
+
+    def changeable(self) -> list[keras.Variable]:
+        """What a call may change besides weights. The first call may still add to it."""
+        if self._changeable is not None:
+            return self._changeable
+        variables = _state.changed_by_a_pass(self.model)
+        if self._has_run:
+            self._changeable = variables
+        return variables
 
     def repair(self, plan: Plan) -> Undo:
-        """Apply the plan in the middle of `fit`, and return a function that takes that back."""
-        model = self.model
+        """Apply the plan in the middle of a loop, and return a function that takes that back."""
         functions = self._by_float32
-        with self._train_function_kept():
-            undo_plan = _precision.apply(model, plan)
+        with self._attribute_hidden():
+            undo_plan = self.probe.models.apply(plan)
         self._by_float32 = {}
 
         def undo() -> None:
-            with self._train_function_kept():
+            with self._attribute_hidden():
                 undo_plan()
             self._by_float32 = functions
 
         return undo
 
     @contextlib.contextmanager
-    def _train_function_kept(self) -> Iterator[None]:
-        """Hide it from a repair, which would replace it. It makes its own functions anew."""
-        running = self.model.train_function
-        self.model.train_function = None
+    def _attribute_hidden(self) -> Iterator[None]:
+        """Keras makes a function only if there is none, and a repair would replace this one."""
+        running = getattr(self.model, self._attribute)
+        setattr(self.model, self._attribute, None)
         try:
             yield
         finally:
-            self.model.train_function = running
+            setattr(self.model, self._attribute, running)

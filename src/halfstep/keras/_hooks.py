@@ -12,7 +12,7 @@ from halfstep import _patching
 from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
-from halfstep.keras import _checks, _compat, _logs, _others
+from halfstep.keras import _checks, _compat, _inference, _logs, _others
 from halfstep.keras._backends import replicas, state
 from halfstep.keras._compat import Method
 from halfstep.keras._engine import has_own_step
@@ -51,10 +51,10 @@ def protect(model: keras.Model, wrap: Wrap, rule: Rule | None = None, **changes:
     scaler.model = model
     scaler.monitor.advice = alarms.KERAS
     model.optimizer = optimizer
-    if options.heal and model.steps_per_execution > 1:  # The host has to see each step.
+    if options.heal:  # The host has to see each step.
         model.steps_per_execution = 1
-        model.test_function = None
-        model.predict_function = None
+    if options.heal or (earlier_options and earlier_options.heal):
+        _inference.drop_functions(model)
     _hook(model, wrap, scaler).others = others
     model.train_function = None
 
@@ -163,6 +163,7 @@ class _Hooks:
         vars(self._model)[_HOOKS_ATTRIBUTE] = self
         for name, hook in hooks.items():
             _patching.wrap_method(self._model, name, hook)
+        _inference.Hooks(self._model, lambda: self.scaler).install()
         state.keep_through_errors(self._model)
 
     def _compile(self, method: Method, *args: object, **kwargs: object) -> object:

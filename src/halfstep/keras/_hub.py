@@ -27,6 +27,12 @@ def backbone_of(model: keras.Model) -> keras.Model | None:
     return model.backbone if task_class and isinstance(model, task_class) else None
 
 
+def generates_text(model: keras.Model) -> bool:
+    """Whether it is a language model whose `generate` calls a sampler."""
+    language_model = _class("CausalLM")
+    return language_model is not None and isinstance(model, language_model)
+
+
 def tasks_with_backbone(backbone: keras.Model, models: Iterable[keras.Model]) -> list[keras.Model]:
     """Those of the models that are tasks, and have been built around that one."""
     built = [model for model in models if getattr(model, "built", False)]

@@ -25,6 +25,11 @@ def is_custom(layer: keras.Layer) -> bool:
     return not type(layer).__module__.startswith("keras.")
 
 
+def overrides(model: keras.Model, method: str) -> bool:
+    """Whether that method of it is any other than Keras's."""
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
 def is_leaf(layer: keras.Layer) -> bool:
     """Whether a plan treats it as one layer.
 

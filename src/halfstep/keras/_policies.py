@@ -8,7 +8,7 @@ import keras
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.plan import ROOT, Treatment
-from halfstep.keras import _compat, _treatments
+from halfstep.keras import _compat, _products, _treatments, _widening
 from halfstep.keras._backends import control
 from halfstep.keras._layers import is_graph, is_leaf, walk
 from halfstep.step.repeatable import Undo
@@ -24,14 +24,15 @@ class LayerPrecision(NamedTuple):
     treatment: str
 
 
-def _precision_of(layer: keras.Layer) -> LayerPrecision:
+def precision_of(layer: keras.Layer) -> LayerPrecision:
+    """That of this one layer."""
     policy = str(_compat.own_policy(layer).name)
     return LayerPrecision(policy, layer.autocast, _treatments.of(layer).name.lower())
 
 
 def get_precision(model: keras.Layer) -> list[LayerPrecision]:
     """The precision of each layer that `walk` gives."""
-    return [_precision_of(layer) for _, _, layer in walk(model)]
+    return [precision_of(layer) for _, _, layer in walk(model)]
 
 
 def set_precision(model: keras.Layer, precision: Sequence[tuple[str, bool, str]]) -> None:
@@ -40,7 +41,7 @@ def set_precision(model: keras.Layer, precision: Sequence[tuple[str, bool, str]]
         policy, autocast, treatment_name = entry
         treatment = Treatment[treatment_name.upper()]
         is_treated = treatment != Treatment.AS_IT_IS
-        if is_treated or _precision_of(layer) != (policy, layer.autocast, treatment_name):
+        if is_treated or precision_of(layer) != (policy, layer.autocast, treatment_name):
             for part in _parts(layer):
                 _set_policy(part, policy.rpartition("_from_")[2], treatment)
         layer.autocast = autocast
@@ -155,7 +156,11 @@ def use_float32(model: keras.Layer) -> None:
 @contextlib.contextmanager
 def in_float32(model: keras.Layer) -> Iterator[None]:
     """A block in which nothing in the model computes in half precision."""
-    with precision_kept(model), _compat.casts_to_float32():
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(precision_kept(model))
+        undo.enter_context(_compat.casts_to_float32())
+        if any(map(_widening.is_stored_in_half, model.weights)):
+            undo.enter_context(_products.widened_late())
         use_float32(model)
         yield
 
@@ -163,6 +168,12 @@ def in_float32(model: keras.Layer) -> Iterator[None]:
 def computes_in_float16(model: keras.Layer) -> bool:
     """Whether any layer's values are float16, so that the loss has to be scaled."""
     return any(layer.compute_dtype == "float16" for layer in _compat.computing_layers(model))
+
+
+def narrows_its_inputs(layer: keras.Layer) -> bool:
+    """Whether this one layer casts what it is given to float16. A graph leaves that to others."""
+    autocasts = layer.autocast and not isinstance(layer, keras.Function)
+    return autocasts and layer.compute_dtype == "float16"
 
 
 def uses_float16(model: keras.Layer) -> bool:

@@ -3,7 +3,16 @@
 import keras
 
 from halfstep.diagnosis.plan import ALL_RESCALED, ROOT, Plan, Treatment
-from halfstep.keras import _compat, _compiled, _hub, _layers, _placing, _policies, _treatments
+from halfstep.keras import (
+    _building,
+    _compat,
+    _compiled,
+    _hub,
+    _layers,
+    _placing,
+    _policies,
+    _treatments,
+)
 from halfstep.keras._policies import LayerPrecision
 from halfstep.keras._repaired import Repaired, remember_precision
 from halfstep.step.repeatable import Undo
@@ -11,7 +20,7 @@ from halfstep.step.repeatable import Undo
 
 def apply(model: keras.Model, plan: Plan) -> Undo:
     """Give the plan's layers their treatments, and return a function that takes that back."""
-    if not model.built:
+    if not _building.is_built(model):
         raise ValueError(
             "The model is not built, so its layers may not exist yet. Build it first, by calling "
             "it on a batch."

@@ -1,18 +1,17 @@
-"""Runs a Keras model for the diagnosis, eagerly, on any backend."""
+"""Runs a Keras model for the diagnosis, eagerly, and for checks, compiled, on any backend."""
 
 import contextlib
-import inspect
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import keras
-import numpy as np
 from keras import ops, tree
 
 from halfstep._errors import NotFloat16Error
 from halfstep.core.state import Tensor
-from halfstep.diagnosis.plan import Plan, Treatment
-from halfstep.diagnosis.ranges import Range, measure
+from halfstep.diagnosis.plan import ALL_RESCALED, Plan, Treatment
+from halfstep.diagnosis.ranges import Range
 from halfstep.diagnosis.trace import (
     Batch,
     Event,
@@ -23,178 +22,214 @@ from halfstep.diagnosis.trace import (
     names_a_statistic,
     smallest_epsilon,
 )
-from halfstep.keras import _compat, _layers, _policies, _products, _treatments
-from halfstep.keras._backends import autodiff, gradients, state
-from halfstep.keras._backends.base import Function
+from halfstep.keras import (
+    _building,
+    _compat,
+    _layers,
+    _measuring,
+    _own_steps,
+    _policies,
+    _products,
+    _treatments,
+)
+from halfstep.keras._backends import autodiff, gradients, products, state
+from halfstep.keras._backends.base import Function, on_host
+from halfstep.keras._computations import Computation, GivenLoss, Outputs, Prediction
+from halfstep.keras._measuring import is_float
+from halfstep.keras._models import Models
+from halfstep.keras._step_names import names_in_step
+from halfstep.keras._unwatched import UnwatchedPasses
+
+_NO_TARGETS = (
+    "The batch has no targets for the compiled loss, so only the outputs were compared. Pass "
+    "`(x, y)` to try a training step too."
+)
 
 
-class ModelProbe(Probe):
-    """The probe of a Keras model. It changes precision by the layers' dtype policies.
+class KerasProbe(Probe):
+    """The probe of one computation of a model. It changes precision by the layers' dtype policies.
 
-    Args:
-        model: The model, which need not be built yet.
-        loss_fn: A loss as `compile` takes it, or `loss_fn(model, batch)`, or `None` for the
-            compiled loss.
+    It can be kept from batch to batch, and then compiles its unwatched passes only once.
+
+    Attributes:
+        models: The model, with any others that its passes were seen to run.
     """
 
     pins_inherit = False
+    meter = autodiff.meter
 
-    def __init__(self, model: keras.Model, loss_fn: object) -> None:
-        if not isinstance(model, keras.Layer):
-            raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
-        self._model = model
-        self.loss_code = loss_fn or getattr(model, "loss", None)
-        self.has_loss = loss_fn is not None or getattr(model, "compiled", False)
+    follows_other_models = True
+    """Whether models that the pass runs, and that the first does not hold, count as its layers."""
 
-        self._loss_of_model_and_batch: Any = None
-        self._loss_of_targets: Any = None
-        if _takes_model_and_batch(loss_fn):
-            self._loss_of_model_and_batch = loss_fn
-            self.has_modes = False  # The function calls the model, and so chooses the mode.
-        elif loss_fn:
-            self._loss_of_targets = _compat.loss_object(loss_fn)
-
+    def __init__(self, computation: Computation) -> None:
+        self.models = Models(computation.model)
+        self.float32_is_slow = products.has_gpu()
         self._by_path: dict[str, keras.Layer] = {}
+        self._precisions: tuple[object, ...] = ()  # Of the layers, when they were last described.
         self._latest_input_shapes: dict[str, tuple[int, ...]] = {}
+        self._use(computation)
+
+    def _use(self, computation: Computation) -> None:
+        self._computation = computation
+        self._unwatched = UnwatchedPasses(computation)
+        self.has_loss = computation.has_loss
+        self.loss_code = computation.loss_code
 
     def build(self, batch: Batch) -> None:
-        model = self._model
-        has_targets = isinstance(batch, tuple) and len(batch) > 1
-        takes_one_input = _layers.is_graph(model) and len(getattr(model, "inputs", [None])) == 1
-        if not self.has_loss and has_targets and takes_one_input:
-            raise ValueError(
-                "The model has no loss. Compile it, or pass one as `loss_fn`. To compare its "
-                "outputs, pass its inputs alone."
-            )
-        if not all(layer.built for layer in _compat.all_layers(model)):
-            inputs = keras.utils.unpack_x_y_sample_weight(batch)[0] if self.has_loss else batch
-            model(tree.map_structure(_symbolic, inputs))
+        self._computation.build(batch)
+        self.has_modes = self._computation.has_modes
+        self._describe_layers()
 
-        self._by_path = {path: layer for path, _, layer in _layers.walk(model)}
+    def _describe_layers(self) -> None:
+        """Bring `layers` up to date, if any layer is new or has another precision."""
+        precisions = tuple(
+            (id(layer), layer.built, _policies.precision_of(layer))
+            for layer in self.models.all_layers()
+        )
+        if precisions == self._precisions:
+            return
+        self._by_path = {path: layer for path, _, layer in self.models.walk()}
         treatments = {_treatments.of(layer) for layer in self._by_path.values()}
         self.has_full_range = Treatment.AS_IT_IS not in treatments
-        with self._precision(Plan()):
+        with self.models.in_precision(Plan()):
             self.layers = {
-                path: _describe(path, parent, layer) for path, parent, layer in _layers.walk(model)
+                path: _describe(path, parent, layer) for path, parent, layer in self.models.walk()
             }
+        self._precisions = precisions
 
     def held_objects(self) -> Iterable[object]:
-        layers = _compat.all_layers(self._model)
-        return [value for layer in layers for value in vars(layer).values()]
+        return [value for layer in self._by_path.values() for value in vars(layer).values()]
 
     def bookmark_randomness(self) -> Callable[[], None]:
         return state.bookmark_randomness([])
 
     def weights(self) -> Iterator[Weight]:
         for path, layer in self._by_path.items():
-            for weight in filter(_is_float, _own_weights(layer)):
+            for weight in filter(is_float, _own_weights(layer)):
                 yield Weight(
                     path=path,
                     name=weight.name,
                     trainable=weight.trainable and self.has_loss,
                     is_statistic=names_a_statistic(weight.name),
-                    values=_numpy(weight),
+                    values=_measuring.ends_of(weight),
                 )
 
-    def inputs(self, batch: Batch) -> list[np.ndarray]:
-        return [_numpy(x) for x in tree.flatten(batch) if _is_float(x)]
+    def inputs(self, batch: Batch) -> list[Tensor]:
+        floats = filter(is_float, tree.flatten(batch))
+        return [_measuring.measurable(_building.as_tensor(x)) for x in floats]
 
     def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
-        batch = tree.map_structure(_as_tensor, batch)
-        variables = self._model.trainable_variables if trace.training else []
+        batch = tree.map_structure(_building.as_tensor, batch)
+        known_models = len(self.models.each)
+        with contextlib.ExitStack() as undo:
+            buffers = [buffer for model in self.models.each for buffer in state.buffers(model)]
+            undo.callback(state.restore, buffers, state.copy(buffers))
+            undo.enter_context(self._computation.leaving_no_trace())
+            if plan is None:
+                undo.enter_context(autodiff.true_float32())
+            if trace.watching:
+                self._run_watched(batch, trace, plan)
+            else:
+                self._run_unwatched(batch, trace, plan)
+        if len(self.models.each) > known_models:
+            self._describe_layers()
+
+    def _run_watched(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
         # An error of the first pass goes to the user, and so keeps the form that Keras gives it.
         is_first_pass = plan is None and (trace.training or not self.has_loss)
         with (
             contextlib.nullcontext() if is_first_pass else _whole_tracebacks(),
-            self._precision(plan),
-            self._watching(trace),
-            _compat.random_in_float32(),
+            self._setting(plan, self._watcher(trace)),
             _products.counted(trace),
         ):
-            grads = autodiff.gradients(lambda: self._forward(batch, trace), variables)
-        self._record_gradients(trace, variables, grads)
+            result = self._computation.run(batch, trace.training, trace.scale)
+        if result.loss is not None:
+            trace.loss = float(on_host(result.loss))
+        trace.outputs = [_measuring.range_of(output) for output in result.outputs]
+        keys = self._keys_of_weights()
+        for gradient, variable in result.gradients:
+            if gradient is not None and id(variable) in keys:
+                measured = _measuring.range_of(gradients.dense(gradient), masks=False)
+                trace.weight_gradients[keys[id(variable)]] = measured
         if plan is None:
             trace.narrow_at = _first_in_float16(trace)
+
+    def _run_unwatched(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
+        key = None if plan is None else (plan, self._precisions)
+        if plan == ALL_RESCALED:
+            plan = self.models.plan_with_full_range()
+        setting = functools.partial(self._setting, plan)
+        summary = self._unwatched.run(batch, trace.training, trace.scale, key, setting)
+        trace.loss = summary.loss
+        trace.float16_peak = summary.float16_peak
+        trace.outputs = [_measuring.range_of(output) for output in summary.outputs]
+        keys = self._keys_of_weights()
+        for outline, variable in summary.gradients:
+            if id(variable) in keys:
+                measured = outline.as_range(math.prod(variable.shape))
+                trace.weight_gradients[keys[id(variable)]] = measured
+
+    def _keys_of_weights(self) -> dict[int, tuple[str, str]]:
+        """Each goes by its layer and its index, since two weights may have one name."""
+        return {
+            id(weight): (path, str(index))
+            for path, layer in self._by_path.items()
+            for index, weight in enumerate(_own_weights(layer))
+        }
 
     def on_zeros(self, path: str, half: bool) -> Range | None:
         if path not in self._latest_input_shapes:
             return None
         zeros = ops.zeros(self._latest_input_shapes[path], "float32")
-        with (
-            _whole_tracebacks(),
-            self._precision(Plan() if half else None),
-            keras.StatelessScope(collect_losses=True),
-        ):
+        with contextlib.ExitStack() as undo:
+            buffers = state.buffers(self._by_path[path])
+            undo.callback(state.restore, buffers, state.copy(buffers))
+            undo.enter_context(_whole_tracebacks())
+            undo.enter_context(self.models.in_precision(Plan() if half else None))
+            if not half:
+                undo.enter_context(autodiff.true_float32())
+            undo.enter_context(keras.StatelessScope(collect_losses=True))
             outputs = self._by_path[path](zeros)
-        floats = [x for x in tree.flatten(outputs) if _is_float(x)]
-        return measure(_numpy(floats[0])) if floats else None
-
-    def _forward(self, batch: Batch, trace: Trace) -> Tensor:
-        """Record the loss, or else the outputs, and return the scalar to differentiate."""
-        if not self.has_loss:
-            outputs = tree.flatten(self._model(batch, training=False))
-            trace.outputs = [measure(_numpy(x)) for x in outputs if _is_float(x)]
-            return ops.zeros(())
-
-        def record_loss(value: Tensor) -> None:
-            trace.loss = float(_numpy(value))
-
-        loss = ops.cast(ops.sum(self._loss(batch, trace.training)), "float32")
-        return autodiff.tap(loss, record_loss, lambda gradient: None) * trace.scale
-
-    def _loss(self, batch: Batch, training: bool) -> Tensor:
-        """By the user's function, or the loss that was passed, or else the compiled one."""
-        model = self._model
-        if self._loss_of_model_and_batch is not None:
-            return self._loss_of_model_and_batch(model, batch)
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        y_pred = model(x, training=training)
-        if self._loss_of_targets is None:
-            return _compat.compute_loss(model, x, y, y_pred, sample_weight, training)
-        loss = self._loss_of_targets(y, y_pred, sample_weight)
-        for penalty in model.losses:
-            loss = loss + ops.sum(penalty)
-        return loss
-
-    def _record_gradients(
-        self, trace: Trace, variables: list[keras.Variable], grads: list[Tensor]
-    ) -> None:
-        """Each goes by its layer and its index, since two weights may have one name."""
-        owners = {
-            id(weight): path
-            for path, layer in self._by_path.items()
-            for weight in _own_weights(layer)
-        }
-        for index, (variable, grad) in enumerate(zip(variables, grads, strict=True)):
-            if grad is not None:
-                measured = measure(_numpy(gradients.dense(grad)), masks=False)
-                trace.weight_gradients[owners[id(variable)], str(index)] = measured
+        floats = [x for x in tree.flatten(outputs) if is_float(x)]
+        return _measuring.range_of(floats[0]) if floats else None
 
     @contextlib.contextmanager
-    def _precision(self, plan: Plan | None) -> Iterator[None]:
-        """Set the dtypes, and put back those and all that a stateless scope does not cover."""
-        model = self._model
-        buffers = state.buffers(model)
+    def _setting(self, plan: Plan | None, detour: Function) -> Iterator[None]:
+        """A block for one pass, in which the calls of layers go through the detour."""
+        known = set(map(id, self.models.all_layers()))
+
+        def call(
+            original: Function, layer: keras.Layer, /, *args: object, **kwargs: object
+        ) -> object:
+            if id(layer) not in known and self.follows_other_models and self.models.adopt(layer):
+                known.update(map(id, _compat.all_layers(layer)))
+                self._by_path = {path: each for path, _, each in self.models.walk()}
+                if plan is None:
+                    undo.enter_context(_policies.precision_kept(layer))
+                    _policies.use_float32(layer)
+            return detour(original, layer, *args, **kwargs)
+
         with contextlib.ExitStack() as undo:
-            undo.callback(state.restore, buffers, state.copy(buffers))
-            if plan is None:
-                undo.enter_context(_policies.in_float32(model))
-                undo.enter_context(autodiff.true_float32())
-            else:
-                undo.enter_context(_policies.precision_kept(model))
-                _policies.use_float16(model, plan.treatments)
+            undo.enter_context(self.models.in_precision(plan))
+            undo.enter_context(_compat.random_in_float32())
+            undo.enter_context(autodiff.probing())
+            undo.enter_context(_compat.LAYER_CALL.through(call))
             yield
 
-    def _watching(self, trace: Trace) -> contextlib.AbstractContextManager[None]:
-        """Record what goes into each layer, and what comes out."""
+    def _watcher(self, trace: Trace) -> Function:
+        """A detour that records what goes into each layer, and what comes out."""
         paths = {id(layer): path for path, layer in self._by_path.items()}
 
-        def watched(call: Function, layer: keras.Layer, *args: Tensor, **kwargs: Tensor) -> Batch:
+        def watched(
+            call: Function, layer: keras.Layer, /, *args: Tensor, **kwargs: Tensor
+        ) -> Batch:
+            if len(paths) < len(self._by_path):  # The pass has met another model.
+                paths.update({id(each): path for path, each in self._by_path.items()})
             path = paths.get(id(layer))
-            if path is None or not trace.watching:
+            if path is None:
                 return call(layer, *args, **kwargs)
-            takes_one_tensor = len(args) == 1 and _is_float(args[0])
-            if takes_one_tensor and not any(map(_is_float, tree.flatten(kwargs))):
+            takes_one_tensor = len(args) == 1 and is_float(args[0])
+            if takes_one_tensor and not any(map(is_float, tree.flatten(kwargs))):
                 self._latest_input_shapes[path] = tuple(args[0].shape)
             args, kwargs = _tapped(trace.enter(path), (args, kwargs))
             has_loop = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
@@ -202,14 +237,69 @@ class ModelProbe(Probe):
                 outputs = call(layer, *args, **kwargs)
             return _tapped(trace.leave(path), outputs)
 
-        return _compat.LAYER_CALL.through(watched)
+        return watched
 
 
-def of_float16_model(model: keras.Model) -> ModelProbe:
-    """A probe for healing, which must not turn float16 on in a model that has none."""
+class ModelProbe(KerasProbe):
+    """The probe of `diagnose`. Its plan is for the one model, so it follows no others.
+
+    Args:
+        model: The model, which need not be built yet.
+        loss_fn: A loss as `compile` takes it, or `loss_fn(model, batch)`, or `None` for the
+            compiled loss or the model's own `train_step`.
+    """
+
+    follows_other_models = False
+
+    def __init__(self, model: keras.Model, loss_fn: object) -> None:
+        if not isinstance(model, keras.Layer):
+            raise TypeError(f"`model` must be a keras.Model. Received: model={model!r}")
+        super().__init__(Outputs(model))
+        self._model = model
+        self._loss_fn = loss_fn
+
+    def build(self, batch: Batch) -> None:
+        computation = self._computation_for(batch)
+        self.notes = (_NO_TARGETS,) if isinstance(computation, Prediction) else ()
+        self._use(computation)
+        super().build(batch)
+
+    def _computation_for(self, batch: Batch) -> Computation:
+        model = self._model
+        if self._loss_fn is not None:
+            return GivenLoss(model, self._loss_fn)
+        if not getattr(model, "compiled", False):
+            _refuse_targets_without_a_loss(model, batch)
+            return Outputs(model)
+        if _is_diagnosed_by_its_step(model):
+            return _own_steps.computation_of(model, "train")
+        _, targets, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        needs_targets = model.loss is not None and not _layers.overrides(model, "compute_loss")
+        return Prediction(model) if targets is None and needs_targets else GivenLoss(model, None)
+
+
+def _is_diagnosed_by_its_step(model: keras.Model) -> bool:
+    """A step that does not scale its loss yet is a poor guide, if there is another."""
+    if not _layers.overrides(model, "train_step"):
+        return False
+    has_other_way = model.loss is not None and _layers.overrides(model, "call")
+    return not has_other_way or "scale_loss" in names_in_step(model)
+
+
+def _refuse_targets_without_a_loss(model: keras.Layer, batch: Batch) -> None:
+    has_targets = isinstance(batch, tuple) and len(batch) > 1
+    takes_one_input = _layers.is_graph(model) and len(getattr(model, "inputs", [None])) == 1
+    if has_targets and takes_one_input:
+        raise ValueError(
+            "The model has no loss. Compile it, or pass one as `loss_fn`. To compare its "
+            "outputs, pass its inputs alone."
+        )
+
+
+def require_float16(model: keras.Model) -> None:
+    """Healing must not turn float16 on in a model that has none."""
     if not _policies.uses_float16(model):
         raise NotFloat16Error("The model does not compute in float16.")
-    return ModelProbe(model, None)
 
 
 @contextlib.contextmanager
@@ -228,15 +318,15 @@ def _tapped(event: Event, values: Batch) -> Batch:
     """The same values, which now add their ranges and those of their gradients to the event."""
 
     def tap(x: Tensor) -> Tensor:
-        if not (ops.is_tensor(x) and _is_float(x)):
+        if not (ops.is_tensor(x) and is_float(x)):
             return x
         index = len(event.values)
 
         def record_value(value: Tensor) -> None:
-            event.values.append(measure(_numpy(value)))
+            event.values.append(_measuring.range_of(value))
 
         def record_gradient(gradient: Tensor) -> None:
-            event.gradients[index] = measure(_numpy(gradient), masks=False)
+            event.gradients[index] = _measuring.range_of(gradient, masks=False)
 
         return _compat.copy_mask(x, autodiff.tap(x, record_value, record_gradient))
 
@@ -253,7 +343,6 @@ def _first_in_float16(trace: Trace) -> str | None:
 
 def _describe(path: str, parent: str | None, layer: keras.Layer) -> Layer:
     """The layer as the diagnosis sees it, under the dtype policy that it has now."""
-    autocasts = layer.autocast and not isinstance(layer, keras.Function)
     has_float16_input = any(x.dtype == "float16" for x in _compat.input_layers(layer))
     return Layer(
         path=path,
@@ -263,7 +352,7 @@ def _describe(path: str, parent: str | None, layer: keras.Layer) -> Layer:
         is_leaf=_layers.is_leaf(layer),
         is_list=_layers.is_graph(layer),
         shapes=tuple(tuple(weight.shape) for weight in _own_weights(layer)),
-        casts_inputs=(autocasts and layer.compute_dtype == "float16") or has_float16_input,
+        casts_inputs=_policies.narrows_its_inputs(layer) or has_float16_input,
         epsilon=smallest_epsilon(layer),
         code=_users_code(layer),
     )
@@ -279,38 +368,3 @@ def _users_code(layer: keras.Layer) -> object:
     if isinstance(layer, keras.layers.Lambda):
         return layer.function
     return type(layer) if _layers.is_custom(layer) else None
-
-
-def _takes_model_and_batch(loss_fn: object) -> bool:
-    """Only the names of its arguments tell it from `loss_fn(y_true, y_pred)`."""
-    if not inspect.isfunction(loss_fn):
-        return False
-    names = inspect.signature(loss_fn).parameters
-    return "model" in names or "batch" in names
-
-
-def _is_float(x: Tensor) -> bool:
-    is_array = ops.is_tensor(x) or isinstance(x, np.ndarray | keras.Variable)
-    return is_array and keras.backend.is_float_dtype(x.dtype)
-
-
-def _numpy(x: Tensor) -> np.ndarray:
-    """The values on the host. bfloat16, which NumPy does not take for a float, is widened."""
-    array = np.asarray(ops.convert_to_numpy(x))
-    return array if array.dtype.kind == "f" else array.astype(np.float32)
-
-
-def _as_tensor(x: Tensor) -> Tensor:
-    """A part of a batch as a tensor. NumPy's float64 becomes float32, as in `fit`."""
-    if x is None:
-        return None
-    if not ops.is_tensor(x):
-        x = np.asarray(x)
-    is_float64 = isinstance(x, np.ndarray) and x.dtype == np.float64
-    return ops.convert_to_tensor(x, "float32" if is_float64 else None)
-
-
-def _symbolic(x: Tensor) -> keras.KerasTensor:
-    """A placeholder of the same shape and dtype, with which a model is built but not run."""
-    tensor = _as_tensor(x)
-    return keras.KerasTensor(tensor.shape, tensor.dtype)

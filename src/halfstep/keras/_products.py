@@ -14,7 +14,7 @@ import numpy as np
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.trace import Trace
-from halfstep.keras import _calls, _compat
+from halfstep.keras import _calls, _compat, _widening
 from halfstep.keras._backends import products
 from halfstep.keras._calls import Operation
 
@@ -31,6 +31,7 @@ class _Mode:
     is_patched: bool = False
     layer: keras.Layer | None = None  # The rescaled layer whose own code is running.
     trace: Trace | None = None
+    widens_late: bool = False  # Whether a half-precision weight is widened anew for each use.
 
 
 _IDLE = _Mode()
@@ -71,6 +72,11 @@ def counted(trace: Trace) -> contextlib.AbstractContextManager[None]:
     return _intercepted(trace=trace)
 
 
+def widened_late() -> contextlib.AbstractContextManager[None]:
+    """A block in which no float32 product holds a copy of a weight for the backward pass."""
+    return _intercepted(widens_late=True)
+
+
 @contextlib.contextmanager
 def rescaled(layer: keras.Layer) -> Iterator[None]:
     """A block for the code of a rescaled layer."""
@@ -92,7 +98,7 @@ def as_written() -> contextlib.AbstractContextManager[None]:
 
 def _unseen() -> contextlib.AbstractContextManager[None]:
     """One operation may be made of others, which must not be counted or rescaled again."""
-    return _changed(layer=None, trace=None)
+    return _changed(layer=None, trace=None, widens_late=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,12 +115,17 @@ class _Plain:
 def _product(name: str, operation: Operation, *args: Any, **kwargs: Any) -> Tensor:
     """The detour of every product."""
     mode = _mode.get()
-    if mode.layer is None and mode.trace is None:
+    if mode.layer is None and mode.trace is None and not mode.widens_late:
         return operation(*args, **kwargs)
     call = _calls.parse(name, operation, *args, **kwargs)
     operands = None if mode.layer is None else _rescalable_operands(call)
     with _unseen():
-        result = operation(*args, **kwargs) if operands is None else call.rescaled(operands, _Plain)
+        if operands is not None:
+            result = call.rescaled(operands, _Plain)
+        elif mode.widens_late and _widening.applies_to(call, args):
+            result = _widening.product(call, _Plain(name), args, kwargs)
+        else:
+            result = operation(*args, **kwargs)
         if mode.trace is not None:
             is_half = _compat.dtype_of(result) == "float16"
             is_rescaled = operands is not None

@@ -1,54 +1,138 @@
-"""One call of a prepared model's `train_function`, as healing sees it."""
+"""One call of a prepared model's functions, as healing sees it."""
 
 from typing import TypeVar
 
 import keras
 from keras import ops
 
+from halfstep.core.settings import StepOptions
 from halfstep.core.state import State, Tensor
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
-from halfstep.keras import _precision, _probe
-from halfstep.keras._backends import replicas, scalars
-from halfstep.keras._backends.base import TrainCall
-from halfstep.keras._functions import GuardedFunctions
-from halfstep.keras._state import seeds_of
-from halfstep.step.engine import Batch, StepResult
-from halfstep.step.repeatable import RepeatableStep, Undo
+from halfstep.keras import _probe, _state
+from halfstep.keras._backends import replicas, scalars, state
+from halfstep.keras._backends.base import FunctionCall
+from halfstep.keras._engine import APPLIED
+from halfstep.keras._functions import Functions
+from halfstep.keras._scaler import KerasScaler
+from halfstep.step.engine import LOSS_SCALE, Batch, Logs, StepResult
+from halfstep.step.repeatable import RepeatableCall, RepeatableStep, Undo
 
 T = TypeVar("T")
 
 
-class KerasStep(RepeatableStep):
-    """A skipped attempt rolls the model back itself, so only the random state needs rewinding."""
+class KerasCall(RepeatableCall):
+    """What training, evaluation, prediction and generation have in common."""
 
-    def __init__(self, functions: GuardedFunctions, call: TrainCall) -> None:
-        self.rule = functions.scaler.rule
-        self.options = functions.options
+    def __init__(self, functions: Functions, call: FunctionCall) -> None:
         self.batch = call.batch
-        self.count = functions.model.steps_per_execution
         self._functions = functions
         self._model = functions.model
         self._call = call
-        self._rewind = self.bookmark() if self.options.heal else None
+
+    def _run(self, float32: bool) -> Logs:
+        if float32 or not self._functions.has(float32):
+            self._call.refresh()
+        with self._functions.using(float32) as function:
+            return self._call.run(function)
+
+    def _bookmark_all(self) -> Undo:
+        """Return a function that takes back all that a pass changes, but for weights."""
+        variables = self._functions.changeable()
+        rewind_variables = self._call.bookmark(variables)
+
+        def rewind() -> None:
+            rewind_variables()
+            known = set(map(id, variables))
+            for variable in self._model.metrics_variables:
+                if id(variable) not in known:  # On TensorFlow, the first pass builds the metrics.
+                    variable.assign(ops.zeros(variable.shape, variable.dtype))
+
+        return rewind
+
+    @property
+    def is_alone(self) -> bool:
+        return replicas.is_alone()
+
+    def gather(self, value: T) -> list[T]:
+        return [value] if self.is_alone else replicas.gather(value)
+
+    def micro_batches(self, pieces: int) -> list[Batch]:
+        return in_rows(self._call.fit.copy_of(self.batch), pieces)
+
+    def probe(self) -> Probe:
+        _probe.require_float16(self._model)
+        self._call.refresh()
+        return self._functions.probe
+
+    def plan(self) -> Plan:
+        return self._functions.probe.models.plan()
+
+    def plan_with_full_range(self) -> Plan:
+        return self._functions.probe.models.plan_with_full_range()
+
+    def repair(self, plan: Plan) -> Undo:
+        self._call.refresh()
+        return self._functions.repair(plan)
+
+
+class KerasStep(KerasCall, RepeatableStep):
+    """A training step. An attempt that is skipped rolls back all but the random state itself."""
+
+    def __init__(
+        self, functions: Functions, call: FunctionCall, scaler: KerasScaler, options: StepOptions
+    ) -> None:
+        super().__init__(functions, call)
+        self.rule = scaler.rule
+        self.options = options
+        self.count = self._model.steps_per_execution
+        self._scaler = scaler
+        self._has_updated_and_raised = False
+        self._rewind = self.bookmark() if options.heal else None
 
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
-        return self._functions.attempt(self._call, float32)
+        """Only under `heal` does the result say whether the batch was applied."""
+        may_stop_halfway = self.options.heal and not self._call.fit.is_stateless
+        before = state.copy(self._scaler.variables) if may_stop_halfway else None
+        try:
+            logs = self._run(float32)
+        except Exception:
+            if before is not None:
+                self._forget_attempt(_state.to_host(before))
+            raise
+        if not any(name.endswith(LOSS_SCALE) for name in logs):
+            raise ValueError(
+                "This model's make_train_function bypasses the step that halfstep guards. Have it "
+                "return `super().make_train_function()`, and customize `train_step` instead."
+            )
+        applied = logs.pop(APPLIED, None)
+        return StepResult(applied, logs)
+
+    def _forget_attempt(self, before: State) -> None:
+        """Take a skip back out of the scaler, if the attempt made one before it raised."""
+        self._has_updated_and_raised = self.read_state().applied != before.applied
+        if not self._has_updated_and_raised:
+            self.write_state(before)
+
+    def can_go_on_after(self, error: Exception) -> bool:
+        return self._call.has_its_variables() and not self._has_updated_and_raised
 
     def rewind(self) -> None:
         assert self._rewind is not None
         self._rewind()
 
     def bookmark(self) -> Undo:
-        return self._call.bookmark_randomness(seeds_of(self._model))
+        if self._call.fit.is_stateless:  # An attempt that raises has changed nothing.
+            return self._call.bookmark(_state.seeds_of(self._model))
+        return self._bookmark_all()
 
     def read_state(self) -> State:
         self._call.refresh()
-        return self._functions.scaler.host_state()
+        return self._scaler.host_state()
 
     def write_state(self, state: State) -> None:
         self._call.refresh()
-        self._functions.scaler.state = state
+        self._scaler.state = state
 
     def weights_are_finite(self) -> bool:
         for weight in self._model.weights:
@@ -59,29 +143,17 @@ class KerasStep(RepeatableStep):
                 return False
         return True
 
-    def gather(self, value: T) -> list[T]:
-        return replicas.gather(value)
 
-    def micro_batches(self, pieces: int) -> list[Batch]:
-        batch = self._call.fit.copy_of(self.batch)
-        rows = len(keras.tree.flatten(batch)[0])
-        count = min(pieces, rows)
-        if count == 1:
-            return [batch]
-        return [
-            _rows_of(batch, index * rows // count, (index + 1) * rows // count)
-            for index in range(count)
-        ]
-
-    def probe(self) -> Probe:
-        self._call.refresh()
-        return _probe.of_float16_model(self._model)
-
-    def plan(self) -> Plan:
-        return _precision.current_plan(self._model)
-
-    def repair(self, plan: Plan) -> Undo:
-        return self._functions.repair(plan)
+def in_rows(batch: Batch, pieces: int) -> list[Batch]:
+    """The batch in so many pieces, or in single rows if it has fewer."""
+    if pieces == 1:
+        return [batch]
+    rows = keras.tree.flatten(batch)[0].shape[0]
+    count = min(pieces, rows)
+    return [
+        _rows_of(batch, index * rows // count, (index + 1) * rows // count)
+        for index in range(count)
+    ]
 
 
 def _rows_of(batch: Batch, start: int, stop: int) -> Batch:

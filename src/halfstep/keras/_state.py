@@ -7,7 +7,9 @@ import keras
 from keras import Variable, ops
 
 from halfstep.core.state import FLOAT_FIELDS, INT_FIELDS, State, Tensor
+from halfstep.keras import _compat, _layers
 from halfstep.keras._backends import scalars
+from halfstep.keras._backends import state as model_state
 
 _FLOATS = tuple(name for name in FLOAT_FIELDS if name != "scale")
 _INTS = tuple(name for name in INT_FIELDS if name != "calm")
@@ -17,6 +19,14 @@ def seeds_of(model: keras.Model) -> list[Variable]:
     """The variables that hold the model's random state."""
     weights = set(map(id, model.weights))
     return [v for v in model.non_trainable_variables if id(v) not in weights]
+
+
+def changed_by_a_pass(model: keras.Model) -> list[Variable]:
+    """The seeds, metrics, statistics and recurrent state, but no table or frozen kernel."""
+    small = [variable for variable in _compat.layer_state(model) if len(variable.shape) < 2]
+    recurrent = _layers.recurrent_state(model)
+    buffers = model_state.buffers(model)
+    return [*seeds_of(model), *model.metrics_variables, *small, *recurrent, *buffers]
 
 
 class Variables(NamedTuple):

@@ -5,12 +5,14 @@ import keras
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
 from halfstep.core.status import Status, explain_with_weights
-from halfstep.keras import _compat
+from halfstep.keras import _compat, _own_steps
 from halfstep.keras._backends import FitAdapter, state
-from halfstep.keras._backends.base import TrainCall
-from halfstep.keras._functions import GuardedFunctions
+from halfstep.keras._backends.base import Function, FunctionCall
+from halfstep.keras._engine import KerasEngine
+from halfstep.keras._functions import Functions
 from halfstep.keras._repeatable import KerasStep
 from halfstep.keras._scaler import KerasScaler
+from halfstep.keras._several import SeveralOptimizers
 
 
 class TrainFunction:
@@ -33,17 +35,29 @@ class TrainFunction:
         make: _compat.Method,
     ) -> None:
         self._scaler = scaler
+        self._options = options
         self._others = others
         self._fit = FitAdapter(model, state, options.repeats_passes)
-        other_scalers = {name: optimizer.scaler for name, optimizer in others.items()}
-        self._functions = GuardedFunctions(self._fit, scaler, options, other_scalers, make)
+        computation = _own_steps.computation_of(model, "train")
+        self._functions = Functions(computation, "train_function", make, self._new_step)
+
+    def _new_step(self) -> Function:
+        """The model's `train_step`, inside the step program."""
+        fit = self._fit
+        engine: KerasEngine | SeveralOptimizers
+        if self._others:
+            other_scalers = {name: optimizer.scaler for name, optimizer in self._others.items()}
+            engine = SeveralOptimizers(fit, self._scaler, self._options, other_scalers)
+        else:
+            engine = KerasEngine(fit, self._scaler, self._options)
+        return fit.wrap_train_step(fit.model.train_step, engine.guard)
 
     def __call__(self, *arguments: object) -> object:
         if self._others and self._fit.is_stateless and not self._fit.extra:
             self._fit.extra = self._unthreaded_variables()
         call = self._fit.begin_call(*arguments)
         try:
-            step = KerasStep(self._functions, call)
+            step = KerasStep(self._functions, call, self._scaler, self._options)
             with self._scaler.supervisor.running(step) as result:
                 logs = result.logs
             for name, optimizer in self._others.items():
@@ -62,7 +76,7 @@ class TrainFunction:
         return unthreaded
 
 
-def _look_for_trouble(name: str, scaler: KerasScaler, call: TrainCall, step: KerasStep) -> None:
+def _look_for_trouble(name: str, scaler: KerasScaler, call: FunctionCall, step: KerasStep) -> None:
     """Warn or raise for an optimizer other than the compiled one."""
 
     def read_state() -> State:

@@ -14,6 +14,7 @@ from halfstep._patching import Patch
 from halfstep.core import machine
 from halfstep.core.rules import Rule
 from halfstep.core.state import Namespace, Observation, Scalar, State, Tensor
+from halfstep.diagnosis.ranges import Meter
 from halfstep.step.engine import Attempt, Batch, Logs, repeat_eagerly
 
 Pairs: TypeAlias = list[tuple[Tensor, Variable]]
@@ -190,6 +191,14 @@ class Replicas:
         """Each process's value, where each has a batch of its own."""
         return [value]
 
+    def is_alone(self) -> bool:
+        """Whether no other process has a batch of its own."""
+        return True
+
+    def run_together(self, model: keras.Model, step: str) -> bool:
+        """Whether such processes have to call Keras's function for that step all at once."""
+        return False
+
     def variable_scope(self, model: keras.Model) -> contextlib.AbstractContextManager[object]:
         """The scope in which to create variables that go with the model's."""
         return contextlib.nullcontext()
@@ -200,11 +209,42 @@ class Replicas:
 
 
 class Autodiff(abc.ABC):
-    """Eager differentiation, for the diagnosis."""
+    """Passes outside the model's own functions, for checks and for the diagnosis."""
+
+    meter: Meter
 
     @abc.abstractmethod
-    def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
-        """The gradients of `loss()`, which is run without assigning to any variable."""
+    def gradients(
+        self, loss: Callable[[], Tensor], variables: list[Variable], others: list[Variable]
+    ) -> list[Tensor]:
+        """The gradients of `loss()`, which reads `others` too, and assigns to no variable."""
+
+    def detached(self, tensor: Tensor) -> Tensor:
+        """Its value, which stays valid after the differentiation that it was made in."""
+        return tensor
+
+    def compiled(self, function: F, model: keras.Model, variables: list[Variable]) -> F:
+        """A function that reads those variables, compiled if the model's own steps are."""
+        return function
+
+    @contextlib.contextmanager
+    def kept(self, variables: list[Variable], state: ModelState) -> Iterator[None]:
+        """A block for a model's own step, after which the variables are as they were."""
+        saved = state.copy(variables)
+        try:
+            yield
+        finally:
+            state.restore(variables, saved)
+
+    def probing(self) -> contextlib.AbstractContextManager[object]:
+        """A block for one pass, with whatever detours this backend needs for it."""
+        return contextlib.nullcontext()
+
+    def ends(self, tensor: Tensor) -> np.ndarray:
+        """The least and the greatest value, or NaN if it holds any. It is never widened whole."""
+        ends = on_host(ops.stack([ops.min(tensor), ops.max(tensor)]))
+        has_nan = ops.convert_to_numpy(ops.any(ops.isnan(tensor)))
+        return np.full_like(ends, np.nan) if has_nan else ends
 
     @abc.abstractmethod
     def true_float32(self) -> contextlib.AbstractContextManager[object]:
@@ -266,6 +306,10 @@ class Products(abc.ABC):
         """
         return ops.where(ops.equal(tensor, 0), 0.0, tensor)
 
+    def tied(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """The same values, of which a compiler uses neither before it has both."""
+        return first, second
+
     def can_define_gradients(self) -> bool:
         """Whether the backend would use the gradients that `differentiable` gives it here."""
         return True
@@ -290,16 +334,34 @@ class Products(abc.ABC):
 
 
 class FitAdapter:
-    """How a guard runs inside one model's `fit`."""
+    """How a guard runs inside one of a model's loops.
+
+    Args:
+        model: The model.
+        state: The backend's.
+        repeats_passes: Whether a batch may be needed again after a pass that could change it.
+        step: That of the loop: "train", "test" or "predict".
+    """
 
     is_stateless = False
-    """Whether `train_step` takes and returns the variables' values, as it does on JAX."""
+    """Whether a step takes and returns the variables' values, as it does on JAX."""
 
-    def __init__(self, model: keras.Model, state: ModelState, repeats_passes: bool = False) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        state: ModelState,
+        repeats_passes: bool = False,
+        step: str = "train",
+    ) -> None:
         self.model = model
         self.state = state
+        self.step = step
         self._repeats_passes = repeats_passes
         self.extra: list[Variable] = []  # Of other optimizers, which Keras does not thread on JAX.
+
+    def run_step(self, batch: Batch) -> object:
+        """Call the model's step on its variables as they are. Return its logs or its outputs."""
+        return getattr(self.model, f"{self.step}_step")(self.copy_of(batch))
 
     def loop(self, attempt: Attempt) -> Logs:
         """Make attempts until one asks for no more, and return its logs."""
@@ -335,13 +397,13 @@ class FitAdapter:
         """A copy of one array of a batch, if a line like `x /= 255` would change it."""
         return array.copy() if isinstance(array, np.ndarray) else array
 
-    def begin_call(self, *arguments: Any) -> "TrainCall":
-        """One call of `train_function`, which was given those arguments."""
-        return TrainCall(self, arguments[-1])
+    def begin_call(self, *arguments: Any) -> "FunctionCall":
+        """One call of the loop's function, which was given those arguments."""
+        return FunctionCall(self, arguments[-1])
 
 
-class TrainCall:
-    """One call of `train_function`. It holds the batch if there is just one, to run it again."""
+class FunctionCall:
+    """One call of a loop's function. It holds the batch if there is just one, to run it again."""
 
     def __init__(self, fit: FitAdapter, data: Any) -> None:
         self.fit = fit
@@ -357,18 +419,22 @@ class TrainCall:
         return self.data if self.batch is None else iter([self.batch])
 
     def run(self, function: Callable[..., Any]) -> Logs:
-        """Call a `train_function` that Keras made, and return its logs. It may be called again."""
+        """Call a function that Keras made, and return its result. It may be called again."""
         return function(self.argument())
 
-    def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
-        """Return a function that rewinds the random state to where it is now, between steps."""
-        return self.fit.state.bookmark_randomness(seeds)
+    def bookmark(self, variables: list[Variable]) -> Callable[[], None]:
+        """Return a function that takes them and the random state back to now, between steps."""
+        return self.fit.state.bookmark_randomness(variables)
+
+    def has_its_variables(self) -> bool:
+        """After an exception, whether the model's variables still have values."""
+        return True
 
     def refresh(self) -> None:
         """Bring the variables up to date. Whatever is then assigned to them counts."""
 
-    def result(self, logs: Logs) -> object:
-        """What `train_function` has to return to Keras."""
+    def result(self, logs: object) -> object:
+        """What the function has to return to Keras."""
         return logs
 
     def abandon(self) -> None:
@@ -378,3 +444,9 @@ class TrainCall:
 def scope_of(variables: Sequence[Variable], values: Sequence[Tensor]) -> keras.StatelessScope:
     """A scope that assigns nothing. Regularizers see only the variables that are mapped in it."""
     return keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    """All its values. bfloat16, which NumPy does not take for a float, is widened."""
+    array = np.asarray(ops.convert_to_numpy(tensor))
+    return array if array.dtype.kind == "f" else array.astype(np.float32)

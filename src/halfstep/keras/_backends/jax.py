@@ -13,6 +13,7 @@ from keras import Variable, ops
 
 from halfstep._arrays import jax as arrays
 from halfstep._arrays.jax import PyTree
+from halfstep._arrays.jax_meter import METER
 from halfstep._patching import Patch
 from halfstep.core.state import Scalar, Tensor
 from halfstep.keras import _compat
@@ -48,6 +49,11 @@ def _values(variables: list[Variable]) -> list[jax.Array]:
 
 def _scope(variables: list[Variable], values: list[jax.Array]) -> keras.StatelessScope:
     return keras.StatelessScope(list(zip(variables, values, strict=True)))
+
+
+@jax.jit
+def _copies(values: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.copy(value) for value in values]
 
 
 class Scalars(base.Scalars):
@@ -110,20 +116,47 @@ class ModelState(base.ModelState):
 
 
 class Autodiff(base.Autodiff):
+    meter = METER
     unrolled = staticmethod(jax.disable_jit)
 
     def true_float32(self) -> contextlib.AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")
 
-    def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
+    def gradients(
+        self, loss: Callable[[], Tensor], variables: list[Variable], others: list[Variable]
+    ) -> list[Tensor]:
+        # A scope hides those around it, so what it did not map would be compiled as a constant.
+        other_values = _values(others)
+
         def pure(values: list[jax.Array]) -> jax.Array:
-            with base.scope_of(variables, values):
+            with base.scope_of([*others, *variables], [*other_values, *values]):
                 return loss()
 
-        on_cpu = jax.default_backend() == "cpu"
-        with _ATTENTION.through(_attention_in_float32) if on_cpu else contextlib.nullcontext():
-            return jax.grad(pure)(_values(variables))
+        return jax.grad(pure)(_values(variables))
 
+    def compiled(self, function: F, model: keras.Model, variables: list[Variable]) -> F:
+        if model.run_eagerly or not model.jit_compile:
+            return function
+
+        @jax.jit
+        def pure(values: list[jax.Array], *arguments: PyTree) -> PyTree:
+            with _scope(variables, values):
+                return function(*arguments)
+
+        return cast(F, lambda *arguments: pure(_values(variables), *arguments))
+
+    @contextlib.contextmanager
+    def kept(self, variables: list[Variable], state: base.ModelState) -> Iterator[None]:
+        with _scope(variables, _values(variables)):
+            yield
+
+    def probing(self) -> contextlib.AbstractContextManager[object]:
+        if jax.default_backend() == "cpu":
+            return _ATTENTION.through(_attention_in_float32)
+        return contextlib.nullcontext()
+
+    detached = staticmethod(_compat.jax_primal)
+    ends = staticmethod(METER.ends)
     tap = staticmethod(arrays.tap)
 
 
@@ -168,6 +201,9 @@ class Products(base.Products):
     def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
         return _differentiable(function, *arrays.varying_alike([first, second]))
 
+    def tied(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        return jax.lax.optimization_barrier((first, second))
+
     def transposed(
         self, linear: Callable[[Tensor], Tensor], shape: Sequence[Any], upstream: Tensor
     ) -> Tensor:
@@ -189,14 +225,19 @@ class FitAdapter(base.FitAdapter):
     is_stateless = True
 
     def groups(self) -> tuple[list[Variable], ...]:
-        """The variables, laid out like the state of Keras's `train_step`."""
+        """The variables, laid out like the state of Keras's step."""
         model = self.model
-        return (
-            model.trainable_variables,
-            model.non_trainable_variables,
-            model.optimizer.variables,
-            model.metrics_variables,
-        )
+        weights = (model.trainable_variables, model.non_trainable_variables)
+        if self.step == "predict":
+            return weights
+        if self.step == "test":
+            return (*weights, model.metrics_variables)
+        return (*weights, model.optimizer.variables, model.metrics_variables)
+
+    def run_step(self, batch: PyTree) -> object:
+        step = getattr(self.model, f"{self.step}_step")
+        result, _ = step(tuple(map(_values, self.groups())), self.copy_of(batch))
+        return result
 
     def loop(self, attempt: Attempt) -> Logs:
         variables = _flat(self.groups())
@@ -235,11 +276,11 @@ class FitAdapter(base.FitAdapter):
 
         return guarded
 
-    def begin_call(self, *arguments: PyTree) -> base.TrainCall:
-        return _TrainCall(self, *arguments)
+    def begin_call(self, *arguments: PyTree) -> base.FunctionCall:
+        return _FunctionCall(self, *arguments)
 
 
-class _TrainCall(base.TrainCall):
+class _FunctionCall(base.FunctionCall):
     """The state is in flight, and in the variables only once it is asked for."""
 
     fit: FitAdapter
@@ -264,24 +305,31 @@ class _TrainCall(base.TrainCall):
         self.fit.state.restore(extra, extra_values)
         return logs
 
-    def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
-        """The seeds are copied, because a step uses up the arrays that it is given."""
-        variables = _flat(self.fit.groups())
-        in_flight = dict(zip(map(id, variables), _flat(self._current()), strict=True))
-        saved = [in_flight[id(seed)].copy() for seed in seeds]
+    def bookmark(self, variables: list[Variable]) -> Callable[[], None]:
+        """They are copied, because a step uses up the arrays that it is given."""
+        saved = []
+        if variables:
+            ids = map(id, _flat(self.fit.groups()))
+            in_flight = dict(zip(ids, _flat(self._current()), strict=True))
+            variables = [variable for variable in variables if id(variable) in in_flight]
+            saved = _copies([in_flight[id(variable)] for variable in variables])
 
         def rewind() -> None:
             self.refresh()
-            self.fit.state.restore(seeds, [value.copy() for value in saved])
+            self.fit.state.restore(variables, _copies(saved))
 
         return rewind
+
+    def has_its_variables(self) -> bool:
+        values = _flat(self._current())
+        return not any(isinstance(value, jax.Array) and value.is_deleted() for value in values)
 
     def refresh(self) -> None:
         if self._state:
             self.fit.state.restore(_flat(self.fit.groups()), _flat(self._state))
             self._state = None
 
-    def result(self, logs: Logs) -> object:
+    def result(self, logs: object) -> object:
         return logs, self._current()
 
     def abandon(self) -> None:

@@ -1,6 +1,9 @@
 """Keras on TensorFlow: eager, graph or XLA, with or without a `tf.distribute` strategy."""
 
 import contextlib
+import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,8 +14,8 @@ from keras import Variable
 from halfstep._patching import Patch, Shared
 from halfstep.core.sam import LIFT
 from halfstep.core.state import Scalar, Tensor
-from halfstep.keras import _compat
-from halfstep.keras._backends import base
+from halfstep.keras import _building, _compat
+from halfstep.keras._backends import base, tensorflow_meter
 from halfstep.keras._backends.base import Differentiable, F, Function, Listener, Pairs, StepGuard
 from halfstep.step.engine import Attempt, Batch, Logs
 
@@ -204,16 +207,59 @@ def _without_tf32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
+# Each of TensorFlow's draws that has a state of its own, and its like that takes a seed.
+_DRAWS = {
+    Patch(tf.random, "normal"): tf.random.stateless_normal,
+    Patch(tf.random, "truncated_normal"): tf.random.stateless_truncated_normal,
+    Patch(tf.random, "uniform"): tf.random.stateless_uniform,
+}
+
+
+def _draw_without_state(
+    stateless: Function, counts: Iterator[int], original: Function, *args: object, **kwargs: object
+) -> Tensor:
+    """A detour by which every pass draws the same numbers, and uses up none of the run's."""
+    settings = inspect.signature(original).bind(*args, **kwargs).arguments
+    settings["seed"] = (0, next(counts))
+    if settings.get("dtype") != tf.float16:
+        return stateless(**settings)
+    settings["dtype"] = tf.float32
+    for name in settings.keys() & {"mean", "stddev", "minval", "maxval"}:
+        if settings[name] is not None:
+            settings[name] = tf.cast(settings[name], tf.float32)
+    return tf.cast(stateless(**settings), tf.float16)
+
+
 class Autodiff(base.Autodiff):
+    meter = tensorflow_meter.METER
     _TRUE_FLOAT32 = Shared(_without_tf32)
 
     def true_float32(self) -> contextlib.AbstractContextManager[object]:
         return self._TRUE_FLOAT32
 
-    def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
-        with tf.GradientTape() as tape, base.scope_of(variables, variables):
+    def gradients(
+        self, loss: Callable[[], Tensor], variables: list[Variable], others: list[Variable]
+    ) -> list[Tensor]:
+        mapped = [*variables, *(variable for variable in others if variable.regularizer)]
+        with tf.GradientTape() as tape, base.scope_of(mapped, mapped):
             value = loss()
         return tape.gradient(value, variables)
+
+    def compiled(self, function: F, model: keras.Model, variables: list[Variable]) -> F:
+        if model.run_eagerly:
+            return function
+        return tf.function(
+            function, autograph=False, reduce_retracing=True, jit_compile=model.jit_compile
+        )
+
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        counts = itertools.count()
+        with contextlib.ExitStack() as undo:
+            for patch, stateless in _DRAWS.items():
+                detour = functools.partial(_draw_without_state, stateless, counts)
+                undo.enter_context(patch.through(detour))
+            yield
 
     def tap(self, tensor: Tensor, on_value: Listener, on_gradient: Listener) -> Tensor:
         if not tf.executing_eagerly() or not isinstance(tensor, tf.Tensor):
@@ -332,18 +378,15 @@ class FitAdapter(base.FitAdapter):
         guarded = super().wrap_train_step(train_step, guard)
 
         def build_first(data: object) -> object:
-            # Here Keras builds during the first step, too late to note the state before it. A
-            # model that only its own `train_step` knows how to call has to be left to that.
-            unbuilt = not all(layer.built for layer in _compat.all_layers(model))
-            if unbuilt and type(model).call is not keras.Model.call:
-                with tf.init_scope():
-                    _compat.build_for(model, data)
+            # Here Keras builds during the first step, too late to note the state before it.
+            with tf.init_scope():
+                _building.before_first_step(model, data)
             return guarded(data)
 
         return Control().opaque(build_first)
 
-    def begin_call(self, *arguments: object) -> base.TrainCall:
-        return _TrainCall(self, *arguments)
+    def begin_call(self, *arguments: object) -> base.FunctionCall:
+        return _FunctionCall(self, *arguments)
 
     def give_back_weights(self) -> None:
         """Restore the borrowed weights, if a graph failed while it had them."""
@@ -358,13 +401,16 @@ def _none_if_absent(part: object) -> object:
     return None if isinstance(part, tf.experimental.Optional) else part
 
 
-class _TrainCall(base.TrainCall):
+class _FunctionCall(base.FunctionCall):
     fit: FitAdapter
 
     def take(self) -> Batch:
-        if isinstance(self.data, tf.distribute.DistributedIterator):
+        if Replicas().threads(self.fit.model) > 1:
             return None
         return keras.tree.map_structure(_none_if_absent, super().take())
+
+    def argument(self) -> object:
+        return self.data if self.batch is None else [self.batch]
 
     def abandon(self) -> None:
         self.fit.give_back_weights()

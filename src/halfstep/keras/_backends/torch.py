@@ -11,6 +11,7 @@ from keras import Variable
 from torch import Tensor
 
 from halfstep._arrays import torch as arrays
+from halfstep._arrays.torch_meter import METER
 from halfstep._patching import Patch
 from halfstep.core.state import HOST, Scalar
 from halfstep.keras import _compat
@@ -148,6 +149,13 @@ class ModelState(base.ModelState):
 class Replicas(base.Replicas):
     gather = staticmethod(arrays.gather)
 
+    def is_alone(self) -> bool:
+        return arrays.world_size() == 1
+
+    def run_together(self, model: keras.Model, step: str) -> bool:
+        is_sharded = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+        return is_sharded or (step == "test" and _compat.adds_up_metrics_over_ranks(model))
+
     def all_hold(self, flag: Scalar, needed: Scalar) -> Scalar:
         if not needed or arrays.world_size() == 1:
             return flag
@@ -156,12 +164,33 @@ class Replicas(base.Replicas):
 
 
 class Autodiff(base.Autodiff):
+    meter = METER
+
     def true_float32(self) -> contextlib.AbstractContextManager[object]:
         return arrays.TRUE_FLOAT32
 
-    def gradients(self, loss: Callable[[], Tensor], variables: list[Variable]) -> list[Tensor]:
+    def detached(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @contextlib.contextmanager
+    def kept(self, variables: list[Variable], state: base.ModelState) -> Iterator[None]:
+        """The step also leaves its gradients in the weights' `.grad`."""
+        weights = [tensor for tensor in _tensors(variables) if tensor.requires_grad]
+        grads = [weight.grad for weight in weights]
+        try:
+            for weight in weights:
+                weight.grad = None
+            with super().kept(variables, state):
+                yield
+        finally:
+            for weight, grad in zip(weights, grads, strict=True):
+                weight.grad = grad
+
+    def gradients(
+        self, loss: Callable[[], Tensor], variables: list[Variable], others: list[Variable]
+    ) -> list[Tensor]:
         tensors = _tensors(variables)
-        with base.scope_of(variables, tensors), torch.enable_grad():
+        with base.scope_of([*others, *variables], _tensors(others) + tensors), torch.enable_grad():
             value = loss()
         if not (tensors and value.requires_grad):
             return [None] * len(tensors)  # type: ignore[list-item]
@@ -247,11 +276,11 @@ class FitAdapter(base.FitAdapter):
     def copy_if_mutable(self, array: Tensor) -> Tensor:
         return array.clone() if isinstance(array, Tensor) else super().copy_if_mutable(array)
 
-    def begin_call(self, *arguments: object) -> base.TrainCall:
-        return _TrainCall(self, *arguments)
+    def begin_call(self, *arguments: object) -> base.FunctionCall:
+        return _FunctionCall(self, *arguments)
 
 
-class _TrainCall(base.TrainCall):
+class _FunctionCall(base.FunctionCall):
     """Here the data is a list of batches, which can be read again."""
 
     def take(self) -> Batch:

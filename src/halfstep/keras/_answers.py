@@ -1,0 +1,135 @@
+"""A `test_function` or a `predict_function` that heals."""
+
+import dataclasses
+
+import keras
+
+from halfstep.core.state import Tensor
+from halfstep.diagnosis.runs import Runs
+from halfstep.keras import _compat, _layers, _measuring, _own_steps
+from halfstep.keras._backends import FitAdapter, replicas, state
+from halfstep.keras._backends.base import Function, FunctionCall
+from halfstep.keras._computations import floats_in
+from halfstep.keras._functions import Functions
+from halfstep.keras._repeatable import KerasCall
+from halfstep.step.calls import Answer, AnsweringCall, CallHealer
+
+
+@dataclasses.dataclass
+class _Masks:
+    """What is known of the -inf in a model's predictions."""
+
+    are_expected: bool = False
+
+
+class AnsweringFunction:
+    """What a loop calls in place of Keras's function.
+
+    Args:
+        model: The prepared model.
+        step: "test" or "predict".
+        make: Keras's own method that makes the function.
+        healer: That of this kind of call.
+    """
+
+    def __init__(
+        self, model: keras.Model, step: str, make: _compat.Method, healer: CallHealer
+    ) -> None:
+        has_own_step = _layers.overrides(model, f"{step}_step")
+        self._fit = FitAdapter(model, state, repeats_passes=has_own_step, step=step)
+        self._healer = healer
+        self._masks = _Masks()
+        # JAX would take two functions of one bound method for the same, and share their traces.
+        new_step = self._new_step if has_own_step or self._fit.is_stateless else None
+        computation = _own_steps.computation_of(model, step)
+        self._functions = Functions(computation, f"{step}_function", make, new_step)
+
+    def _new_step(self) -> Function:
+        """The model's step, on a copy of the batch."""
+        step = getattr(self._fit.model, f"{self._fit.step}_step")
+
+        def on_a_copy(*arguments: object) -> object:
+            *state, batch = arguments
+            return step(*state, self._fit.copy_of(batch))
+
+        return on_a_copy
+
+    def __call__(self, *arguments: object) -> object:
+        call = self._fit.begin_call(*arguments)
+        try:
+            result = self._healer.run(self._repeatable(call))
+        except BaseException:
+            call.abandon()
+            raise
+        return call.result(result)
+
+    def _repeatable(self, call: FunctionCall) -> AnsweringCall:
+        if self._fit.step == "test":
+            return _Evaluation(self._functions, call)
+        return _Prediction(self._functions, call, self._masks)
+
+
+class InferenceCall(KerasCall, AnsweringCall):
+    """A call that updates nothing. Each rank makes its own, unless Keras has them run together."""
+
+    def __init__(self, functions: Functions, call: FunctionCall) -> None:
+        super().__init__(functions, call)
+        self._rewind = self._bookmark_all()
+
+    @property
+    def is_alone(self) -> bool:
+        return replicas.is_alone() or not replicas.run_together(self._model, self._call.fit.step)
+
+    def rewind(self) -> None:
+        if self._call.has_its_variables():
+            self._rewind()
+
+
+class _Evaluation(InferenceCall):
+    """Its logs are running means. Those of the losses tell whether the batch has failed."""
+
+    def attempt(self, float32: bool = False) -> Answer:
+        logs = self._run(float32)
+        names = [name for name in logs if "loss" in name.lower()] or list(logs)
+        broken = {name for name in names if not _measuring.are_finite(floats_in(logs[name]))}
+        is_finite = not broken or broken <= self._spoilt_by_earlier_batches()
+        return Answer(logs, all(self.gather(is_finite)))
+
+    def _spoilt_by_earlier_batches(self) -> set[str]:
+        """The names of the metrics that were not finite before this batch."""
+        return_to_present = self._bookmark_all()
+        self.rewind()
+        spoilt = set()
+        for metric in self._model.metrics:
+            if not _measuring.are_finite(floats_in([each.value for each in metric.variables])):
+                spoilt.add(metric.name)
+        return_to_present()
+        return spoilt
+
+
+class _Prediction(InferenceCall):
+    """A -inf among its outputs is an overflow, unless float32 gives such masks too."""
+
+    def __init__(self, functions: Functions, call: FunctionCall, masks: _Masks) -> None:
+        super().__init__(functions, call)
+        self._masks = masks
+
+    def attempt(self, float32: bool = False) -> Answer:
+        outputs = self._run(float32)
+        tensors = floats_in(outputs)
+        is_finite = _measuring.are_finite(tensors) or self._hold_only_masks(tensors)
+        return Answer(outputs, all(self.gather(is_finite)))
+
+    def _hold_only_masks(self, tensors: list[Tensor]) -> bool:
+        if not _measuring.hold_only_masks(tensors):
+            return False
+        if not self._masks.are_expected:
+            self._masks.are_expected = not self.is_alone or self._float32_gives_masks()
+        return self._masks.are_expected
+
+    def _float32_gives_masks(self) -> bool:
+        self._call.refresh()
+        probe = self._functions.probe
+        probe.build(self.batch)
+        trace = Runs(probe).reference(self.batch, training=False, watching=False).full
+        return any(output.masked_inf for output in trace.outputs)
