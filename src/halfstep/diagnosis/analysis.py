@@ -41,7 +41,7 @@ class Analysis:
         self._thorough = thorough
         self._runs = Runs(probe, progress)
         self._findings = FindingLog(probe)
-        self._notes = list(probe.notes)
+        self._notes: list[str] = []
         self._also_evaluates = thorough
         self._batches_tried = 0
         self._references: list[ReferenceRun] = []  # Those that are kept, to verify plans on.
@@ -214,7 +214,7 @@ class Analysis:
         return reporting.make_report(
             self._probe,
             findings=list(self._findings),
-            notes=self._notes,
+            notes=[*self._probe.notes, *self._notes],
             references=[reference.full for reference in self._references],
             unrepaired=self._unrepaired,
             repaired=repaired,
