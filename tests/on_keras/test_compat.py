@@ -64,6 +64,48 @@ def test_building_and_the_methods_that_handle_logs():
     assert getattr(model, _compat.EPOCH_LOGS_METHOD)({"loss": 3.0}) == {"loss": 0.0}
 
 
+def test_a_step_passes_training_only_to_a_call_that_takes_it():
+    class Plain(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dropout = layers.Dropout(0.99, seed=1)
+
+        def call(self, x):
+            return self.dropout(x)
+
+    assert values([_compat.call_as_a_step_does(Plain(), X, training=True)])[0].all()
+    dropping = keras.Sequential([keras.Input((4,)), layers.Dropout(0.99, seed=1)])
+    assert not values([_compat.call_as_a_step_does(dropping, X, training=True)])[0].all()
+
+
+@pytest.mark.backends("jax")
+def test_a_value_can_be_taken_out_of_a_differentiation():
+    import jax
+
+    def square_by_the_way(x):
+        seen = []
+
+        def loss(x):
+            seen.append(_compat.jax_primal(x * x))
+            return x * x * x
+
+        return jax.grad(loss)(x), seen[0]
+
+    assert square_by_the_way(2.0) == jax.jit(square_by_the_way)(2.0) == (12, 4)
+
+
+@pytest.mark.backends("tensorflow")
+def test_predict_joins_its_batches_in_one_function():
+    with _compat.tensorflow_predictions_patch().through(lambda join, batches: batches[0]):
+        assert len(make_model().predict(X, batch_size=1, verbose=0)) == 1
+
+
+@pytest.mark.backends("torch")
+def test_evaluation_holds_collectives_in_the_releases_that_wrap_a_model_in_ddp():
+    has_collective = "all_reduce" in inspect.getsource(keras.Model.get_metrics_result)
+    assert _compat.adds_up_metrics_over_ranks(make_model()) == has_collective
+
+
 def test_optimizers_are_saved_under_their_public_names():
     assert _compat.portable_config(keras.optimizers.Adam())["module"] == "keras.optimizers"
 

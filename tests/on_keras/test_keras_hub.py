@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from support.keras_healing import told
 from support.keras_products import error
 
 import halfstep
@@ -152,3 +153,63 @@ def test_a_repair_of_the_backbone_renews_its_tasks_generate_and_no_other(gemma):
     np.testing.assert_array_equal(generated(other), wanted)
     taken_out = halfstep.repair(gemma("mixed_float16").backbone, task_plan)
     assert len(halfstep.plan_of(taken_out).rescaled_layers) == len(backbone_plan.layers)
+
+
+def only_clamping(model):
+    """Its products fit float16. Its sums do not, and are clamped, so that all stays finite."""
+    for weight in model.weights:
+        if "ffw_linear" in weight.path:
+            weight.assign(weight / 3e5)
+    return model
+
+
+def test_heal_alone_finds_and_heals_the_clamp(gemma):
+    reference = with_lora(only_clamping(gemma("float32")))
+    model = with_lora(only_clamping(gemma("mixed_float16")))
+    assert 0.05 < error(model.predict(X, verbose=0), reference.predict(X, verbose=0)) < np.inf
+    halfstep.keras.prepare(model, heal=True)
+    with told() as texts:
+        assert error(update(model), update(reference)) < 0.02
+        assert error(model.predict(X, verbose=0), reference.predict(X, verbose=0)) < 0.01
+    assert [text[:25] for text in texts] == ["Step 1: halfstep repaired"]
+
+
+@pytest.mark.parametrize("change", [only_clamping, lambda model: model], ids=["clamps", "NaN"])
+def test_generation_heals(gemma, change):
+    wanted = generated(change(gemma("float32")))
+    model = halfstep.keras.prepare(change(gemma("mixed_float16")), heal=True)
+    with told() as texts:
+        np.testing.assert_array_equal(generated(model), wanted)
+        np.testing.assert_array_equal(generated(model), wanted)
+    assert [text[:29] for text in texts] == ["Generation: halfstep repaired"]
+
+
+@pytest.mark.parametrize("sampler", ["top_k", "beam"])
+def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, sampler):
+    """Only the tokens that are not in the prompt have embeddings too large for float16."""
+    prompt = {**PROMPT, "token_ids": np.where(PROMPT["padding_mask"], IDS % 3 + 1, 0)}
+
+    def made(policy):
+        import keras_hub
+
+        model = only_clamping(gemma(policy))
+        for weight in model.weights:
+            if "post_ffw_norm" in weight.path:
+                weight.assign(weight * 0)
+        table = model.backbone.token_embedding.embeddings
+        values = table.numpy()
+        values[4:, 0] = 3e4
+        values[:4, 0] = 0.1
+        table.assign(values)
+        samplers = keras_hub.samplers
+        seeded = samplers.TopKSampler(3, seed=1) if sampler == "top_k" else samplers.BeamSampler(2)
+        model.compile(optimizer="sgd", sampler=seeded)
+        return model
+
+    def tokens(model):
+        return np.asarray(model.generate(prompt, stop_token_ids=None)["token_ids"])
+
+    model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
+    with told() as texts:
+        np.testing.assert_array_equal(tokens(model), tokens(made("float32")))
+    assert len(texts) == 1

@@ -400,6 +400,12 @@ def uses_torch_compile(model: Model) -> bool:
     return model._should_torch_compile()  # Up to Keras 3.15.
 
 
+def tensorflow_predictions_patch() -> Patch:
+    """That of the function with which `predict` joins the batches of one output."""
+    trainer = importlib.import_module("keras.src.backend.tensorflow.trainer")
+    return _patch(trainer, "potentially_ragged_concat")
+
+
 def adds_up_metrics_over_ranks(model: Model) -> bool:
     """Whether each of its test steps holds a collective, as on PyTorch from Keras 3.16 on."""
     return hasattr(model, "ddp_model")

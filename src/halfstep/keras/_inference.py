@@ -8,7 +8,7 @@ import keras
 from halfstep import _patching
 from halfstep.keras import _hub
 from halfstep.keras._answers import AnsweringFunction
-from halfstep.keras._backends import replicas
+from halfstep.keras._backends import FitAdapter, replicas
 from halfstep.keras._compat import Method
 from halfstep.keras._generation import GenerateFunction
 from halfstep.keras._scaler import KerasScaler
@@ -78,9 +78,11 @@ class Hooks:
         return options is not None and options.heal and sees_each_batch
 
     def _loop(self, healer: LoopHealer, method: Method, *args: object, **kwargs: object) -> object:
-        if self._heals():
-            healer.begin_loop(self._scaler().host_state().applied)
-        return method(*args, **kwargs)
+        if not self._heals():
+            return method(*args, **kwargs)
+        healer.begin_loop(self._scaler().host_state().applied)
+        with FitAdapter.joining_any_dtypes():
+            return method(*args, **kwargs)
 
     def _make_function(
         self, step: str, healer: LoopHealer, method: Method, *args: object, **kwargs: object

@@ -45,7 +45,7 @@ class UnwatchedPasses:
     def __init__(self, computation: Computation) -> None:
         self._computation = computation
         self._variables: list[keras.Variable] = []
-        self._stamp: list[tuple[int, bool]] = []
+        self._stamp: list[tuple[int, bool]] | None = None
         self._functions: dict[Hashable, Callable[[Batch, Tensor], _OnDevice]] = {}
 
     def run(
@@ -76,10 +76,10 @@ class UnwatchedPasses:
         return Summary(loss, found.outputs, outlines, peak)
 
     def _forget_if_variables_changed(self) -> None:
-        variables = self._computation.variables()
+        variables = self._computation.model.variables
         stamp = [(id(variable), variable.trainable) for variable in variables]
         if stamp != self._stamp:
-            self._variables = variables
+            self._variables = self._computation.variables()
             self._stamp = stamp
             self._functions = {}
 

@@ -359,6 +359,11 @@ class FitAdapter:
         self._repeats_passes = repeats_passes
         self.extra: list[Variable] = []  # Of other optimizers, which Keras does not thread on JAX.
 
+    @staticmethod
+    def joining_any_dtypes() -> contextlib.AbstractContextManager[object]:
+        """A block for `predict`, whose later batches are float32 if a repair is made on the way."""
+        return contextlib.nullcontext()
+
     def run_step(self, batch: Batch) -> object:
         """Call the model's step on its variables as they are. Return its logs or its outputs."""
         return getattr(self.model, f"{self.step}_step")(self.copy_of(batch))

@@ -339,8 +339,18 @@ class _Backup:
         return [id(v) for v in self.variables] == [id(v) for v in variables]
 
 
+def _join_in_one_dtype(join: Function, batches: list[Tensor]) -> object:
+    if {batch.dtype for batch in batches} == {tf.float16, tf.float32}:
+        batches = [tf.cast(batch, tf.float32) for batch in batches]
+    return join(batches)
+
+
 class FitAdapter(base.FitAdapter):
     _backup: _Backup | None = None
+
+    @staticmethod
+    def joining_any_dtypes() -> contextlib.AbstractContextManager[object]:
+        return _compat.tensorflow_predictions_patch().through(_join_in_one_dtype)
 
     def loop(self, attempt: Attempt) -> Logs:
         def goes_on(count: Scalar, again: Scalar, logs: Logs) -> Scalar:

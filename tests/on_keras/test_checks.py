@@ -1,0 +1,239 @@
+"""Healing of what float16 gets wrong in a training step without giving a NaN loss."""
+
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from support.keras_healing import Norm, X, Y, assert_trains_like, network, pair, told, treated
+from support.keras_runs import values
+from support.problem import assert_same_bits
+
+import halfstep
+from halfstep.diagnosis.runs import Runs
+from halfstep.keras import prepare
+from halfstep.keras._backends import autodiff
+from halfstep.keras._probe import ModelProbe
+from halfstep.step import checking
+
+pytestmark = pytest.mark.keras
+
+BACKEND = keras.backend.backend()
+
+
+@pytest.fixture
+def often(monkeypatch):
+    monkeypatch.setattr(checking, "INTERVAL", 2)
+
+
+def on_batches(*sizes):
+    def train(model):
+        for size in sizes:
+            model.train_on_batch(X * size, Y)
+
+    return train
+
+
+def is_float16(x):
+    return keras.backend.standardize_dtype(x.dtype) == "float16"
+
+
+@pytest.mark.usefixtures("often")
+@pytest.mark.costly("tensorflow")
+def test_checks_change_nothing_and_are_compiled_once():
+    calls = []
+
+    class Noisy(layers.Layer):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.norm = layers.BatchNormalization(dtype=self.dtype_policy)
+            self.dropout = layers.Dropout(0.3, seed=1, dtype=self.dtype_policy)
+
+        def call(self, x, training=None):
+            calls.append(self.compute_dtype)
+            return self.dropout(self.norm(x, training=training), training=training)
+
+    def trained(**options):
+        model = network("mixed_float16", Noisy, gain=1.0)
+        model.compile("adam", "mse", metrics=["mae"])
+        prepare(model, rule=halfstep.Fixed(64), retries=1, **options)
+        history = model.fit(X, Y, batch_size=4, epochs=2, shuffle=False, verbose=0).history
+        variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
+        return history, values(variables)
+
+    plain_history, plain = trained()
+    with told() as texts:
+        history, checked = trained(heal=True)
+    assert texts == []
+    assert history == {**plain_history, "healed_steps": [0, 0]}
+    assert_same_bits(checked, plain)
+    assert calls.count("float32") == (4 if BACKEND == "torch" else 1)
+
+
+@pytest.mark.usefixtures("often")
+@pytest.mark.parametrize("sizes", [(1e3, 1e3), (1, 1, 1e3, 1e3)], ids=["at once", "later"])
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_norm_whose_squares_overflow_is_healed(sizes):
+    half, full = pair(middle=Norm, gain=1.0)
+    with told() as texts:
+        assert_trains_like(half, full, on_batches(*sizes))
+    [text] = texts
+    assert text.startswith(f"Step {len(sizes) - 1}: halfstep repaired")
+    assert treated(half) == ["middle"]
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_layer_near_the_limit_is_healed_before_it_fails():
+    half, full = pair()
+    with told() as texts:
+        assert_trains_like(half, full, on_batches(50))
+    assert "first" in treated(half)
+    assert len(texts) == 1
+
+
+def test_the_peak_counts_narrowed_inputs_and_no_mask():
+    def peak_for(x):
+        model = keras.Sequential([keras.Input((4,)), layers.Softmax(dtype="mixed_float16")])
+        probe = ModelProbe(model, None)
+        probe.build(x)
+        runs = Runs(probe)
+        reference = runs.reference(x, training=False, watching=False)
+        return runs.repeat(reference, halfstep.Plan(), 1.0).float16_peak
+
+    assert peak_for(np.float32([[-2e4, 1, 2, 3e4]])) == 3e4
+    assert peak_for(np.float32([[-3e4, -3e4, 2, 7]])) == 7
+
+
+class Asserting(layers.BatchNormalization):
+    """It raises at run time, after it has moved its statistics."""
+
+    def call(self, inputs, training=None):
+        outputs = super().call(inputs, training=training)
+        if BACKEND == "tensorflow":
+            import tensorflow as tf
+
+            return tf.debugging.check_numerics(outputs, "not finite")
+        if not outputs.is_meta and not ops.all(ops.isfinite(outputs)):
+            raise ValueError("not finite")
+        return outputs
+
+
+@pytest.mark.backends("tensorflow", "torch")
+@pytest.mark.costly("tensorflow")
+def test_an_assertion_is_healed_if_float16_is_its_cause_and_raised_if_the_data_is():
+    half, full = pair(middle=Asserting)
+    half.jit_compile = full.jit_compile = False
+    with told() as texts:
+        assert_trains_like(half, full, on_batches(1, 1e3))
+    assert [text[:25] for text in texts] == ["Step 2: halfstep repaired"]
+    for actual, expected in zip(
+        *(values(m.non_trainable_weights) for m in (half, full)), strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, rtol=0.01)
+
+    plan, status = treated(half), half.optimizer.status()
+    with pytest.raises(Exception, match="not finite"):
+        half.train_on_batch(X * np.nan, Y)
+    assert (treated(half), half.optimizer.status()) == (plan, status)
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_layer_that_refuses_float16_is_healed():
+    class Picky(layers.Layer):
+        def call(self, x, training=None):
+            if training and is_float16(x):
+                raise TypeError("only float32")
+            return x
+
+    half, full = pair(middle=Picky, gain=1.0)
+    with told() as texts:
+        assert_trains_like(half, full, on_batches(1, 1))
+    assert len(texts) == 1
+    assert treated(half) == ["middle"]
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_with_no_plan_every_layer_is_rescaled():
+    half, full = pair(gain=1.0)
+    prepare(half, rule=halfstep.Fixed(2.0**24))
+    with told() as texts:
+        assert_trains_like(half, full, on_batches(1, 1))
+    assert ["halfstep.full_range" in text for text in texts] == [True]
+    assert halfstep.plan_of(half).rescaled_layers == ("<model>", "first", "middle", "last")
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_diverging_run_changes_no_layer_and_stalls():
+    half, _ = pair(middle=layers.Identity, gain=1.0, learning_rate=3.0)
+    prepare(half, rule=halfstep.Adaptive(stall_after=3))
+    with told() as texts, pytest.raises(halfstep.StallError):
+        on_batches(*[1] * 30)(half)
+    assert any("the run is diverging" in text for text in texts)
+    assert treated(half) == []
+
+
+@pytest.mark.costly("jax")
+def test_a_diagnosis_fetches_no_more_for_a_larger_batch(monkeypatch):
+    fetched = []
+
+    def counting(fetch):
+        def counted(*arguments):
+            arrays = fetch(*arguments)
+            fetched.extend(np.asarray(array).nbytes for array in keras.tree.flatten(arrays))
+            return arrays
+
+        return counted
+
+    def bytes_for(rows):
+        model = network("mixed_float16", gain=1.0)
+        fetched.clear()
+        assert halfstep.diagnose(model, (np.tile(X, (rows, 1)), np.tile(Y, (rows, 1))), "mse").ok
+        return sum(fetched)
+
+    monkeypatch.setattr(ops, "convert_to_numpy", counting(ops.convert_to_numpy))
+    monkeypatch.setattr(autodiff.meter, "to_host", counting(autodiff.meter.to_host))
+    assert 0 < bytes_for(64) == bytes_for(256)
+
+
+def with_a_frozen_base(policy):
+    keras.utils.set_random_seed(0)
+    base = [
+        layers.Dense(32, dtype="float16", trainable=False),
+        layers.EinsumDense("ab,bc->ac", 32, dtype="float16", trainable=False),
+        layers.Reshape((1, 32), dtype="float16"),
+        layers.Conv1D(32, 1, dtype="float16", trainable=False),
+        layers.Flatten(dtype="float16"),
+    ]
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(32, dtype=policy), *base])
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.costly("jax")
+def test_the_reference_of_a_frozen_float16_base_has_float32s_gradients():
+    model = with_a_frozen_base("mixed_float16")
+    report = halfstep.diagnose(model, (X, Y))
+    assert report.ok
+    assert 1e-5 < report.gradient_error < 0.01
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("size", [1, 1e6], ids=["check", "heal"])
+def test_no_pass_holds_a_float32_copy_of_a_frozen_float16_base(size):
+    import torch
+
+    class Held:
+        def __init__(self, tensor):
+            self.tensor = tensor
+            if tensor.numel() == 32 * 32 and tensor.dtype == torch.float32:
+                copies.add(self)
+            counts.append(len(copies))
+
+    copies = weakref.WeakSet()
+    counts = []
+    model = prepare(with_a_frozen_base("mixed_float16"), heal=True)
+    with told(), torch.autograd.graph.saved_tensors_hooks(Held, lambda held: held.tensor):
+        model.train_on_batch(X[:3] * size, Y[:3])
+    assert model.optimizer.status().applied_steps == 1
+    assert max(counts) == 1  # Of its three kernels, that of the product that is running.
