@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 from keras import ops
@@ -24,6 +24,7 @@ from halfstep.keras._computations import (
 from halfstep.keras._metrics import SavedMetrics
 from halfstep.step.engine import Batch
 
+_OF_KERAS: dict[str, Callable[[keras.Model], Computation]]
 _OF_KERAS = {"train": Loss, "test": Evaluation, "predict": Prediction}
 
 

@@ -155,8 +155,10 @@ class Autodiff(base.Autodiff):
             return _ATTENTION.through(_attention_in_float32)
         return contextlib.nullcontext()
 
+    def ends(self, tensor: Tensor) -> np.ndarray:
+        return METER.ends(tensor)
+
     detached = staticmethod(_compat.jax_primal)
-    ends = staticmethod(METER.ends)
     tap = staticmethod(arrays.tap)
 
 
