@@ -6,7 +6,15 @@ from support import problem
 from support.front_ends import Run
 
 
-def make_model(dtype="float16", weight_dtype="float32", batchnorm=False, dropout=False):
+class Clamp(keras.Layer):
+    def call(self, x):
+        limit = float(np.finfo(self.compute_dtype).max)
+        return keras.ops.clip(x, -limit, limit)
+
+
+def make_model(
+    dtype="float16", weight_dtype="float32", batchnorm=False, dropout=False, clamps=False
+):
     policy = dtype if dtype == weight_dtype else f"mixed_{dtype}"
     layers = [keras.Input((4,))]
     if batchnorm:
@@ -15,6 +23,8 @@ def make_model(dtype="float16", weight_dtype="float32", batchnorm=False, dropout
         layers.append(keras.layers.Dropout(0.5, seed=1))
     model = keras.Sequential([*layers, keras.layers.Dense(1, dtype=policy)])
     model.layers[-1].set_weights([problem.KERNEL, problem.BIAS])
+    if clamps:
+        model.add(Clamp(dtype=policy))
     return model
 
 
@@ -70,7 +80,9 @@ class Prepared(Run):
         if self.branches:
             model = make_branches(self.dtype, self.dropout)
         else:
-            model = make_model(self.dtype, self.weight_dtype, self.batchnorm, self.dropout)
+            model = make_model(
+                self.dtype, self.weight_dtype, self.batchnorm, self.dropout, self.clamps
+            )
         cls = {"sgd": keras.optimizers.SGD, "adamw": keras.optimizers.AdamW}[self.optimizer]
         settings = {"epsilon": 1e-12, "use_ema": True} if self.optimizer == "adamw" else {}
         self.inner = cls(self.lr, global_clipnorm=self.clip, weight_decay=self.decay, **settings)

@@ -42,7 +42,7 @@ class AnsweringFunction:
         # JAX would take two functions of one bound method for the same, and share their traces.
         new_step = self._new_step if has_own_step or self._fit.is_stateless else None
         computation = _own_steps.computation_of(model, step)
-        self._functions = Functions(computation, f"{step}_function", make, new_step)
+        self._functions = Functions(computation, step, make, new_step)
 
     def _new_step(self) -> Function:
         """The model's step, on a copy of the batch."""

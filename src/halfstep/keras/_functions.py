@@ -21,8 +21,8 @@ class Functions:
 
     Args:
         computation: What the function computes, for checks and for the diagnosis.
-        attribute: The model's, in which Keras keeps the function.
-        make: Keras's own method that fills it.
+        step: "train", "test", "predict" or "generate".
+        make: Keras's own method that makes the function.
         new_step: Gives what stands in for the model's step in each new function, if anything does.
 
     Attributes:
@@ -32,13 +32,14 @@ class Functions:
     def __init__(
         self,
         computation: Computation,
-        attribute: str,
+        step: str,
         make: _compat.Method,
         new_step: Callable[[], Function] | None = None,
     ) -> None:
         self.model = computation.model
         self._computation = computation
-        self._attribute = attribute
+        self._step = step
+        self._attribute = f"{step}_function"
         self._make = make
         self._new_step = new_step
         self._changeable: list[keras.Variable] | None = None
@@ -55,7 +56,7 @@ class Functions:
         step_replaced: Callable[[], contextlib.AbstractContextManager[None]]
         step_replaced = contextlib.nullcontext
         if self._new_step is not None:
-            name = self._attribute.replace("_function", "_step")
+            name = f"{self._step}_step"
             step_replaced = functools.partial(
                 _patching.method_replaced, model, name, self._new_step()
             )

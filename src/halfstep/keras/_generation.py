@@ -11,9 +11,9 @@ import numpy as np
 from keras import ops
 
 from halfstep.core.state import Tensor
-from halfstep.keras import _caches, _compat, _hub
+from halfstep.keras import _caches, _compat
 from halfstep.keras._answers import InferenceCall
-from halfstep.keras._backends import FitAdapter, state
+from halfstep.keras._backends import FitAdapter, control, state
 from halfstep.keras._backends.base import Function, FunctionCall
 from halfstep.keras._computations import Prediction
 from halfstep.keras._functions import Functions
@@ -35,7 +35,7 @@ class GenerateFunction:
     def __init__(self, model: keras.Model, make: _compat.Method, healer: CallHealer) -> None:
         self._fit = FitAdapter(model, state, step="generate")
         self._healer = healer
-        self._functions = Functions(Prediction(model), _hub.GENERATE_FUNCTION, make)
+        self._functions = Functions(Prediction(model), "generate", make)
 
     def __call__(self, inputs: Mapping[str, Tensor], stop_token_ids: object = None) -> object:
         call = FunctionCall(self._fit, [inputs])
@@ -101,9 +101,14 @@ class _Generation(InferenceCall):
 
         def watched_next(*arguments: object, **keywords: object) -> object:
             results: Batch = next(*arguments, **keywords)
-            has_failed = ops.logical_not(ops.all(results[0] < np.inf))  # A mask may be -inf.
-            self._flag.assign(ops.maximum(self._flag, ops.cast(has_failed, self._flag.dtype)))
-            return results
+            logits, *rest = results
+            # A mask may be -inf, but not on every token.
+            is_finite = ops.all(logits < np.inf) & ops.all(ops.max(logits, axis=-1) > -np.inf)
+            self._flag.assign(ops.where(is_finite, self._flag, ops.ones_like(self._flag)))
+            if not self._has_failed and not control.is_symbolic(logits):
+                # PyTorch's samplers raise on NaN, and the tokens that led to it would be lost.
+                logits = ops.where(is_finite, logits, ops.zeros_like(logits))
+            return logits, *rest
 
         return original(sampler, watched_next, *args, **kwargs)
 

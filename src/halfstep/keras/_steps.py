@@ -39,7 +39,7 @@ class TrainFunction:
         self._others = others
         self._fit = FitAdapter(model, state, options.repeats_passes)
         computation = _own_steps.computation_of(model, "train")
-        self._functions = Functions(computation, "train_function", make, self._new_step)
+        self._functions = Functions(computation, "train", make, self._new_step)
 
     def _new_step(self) -> Function:
         """The model's `train_step`, inside the step program."""
