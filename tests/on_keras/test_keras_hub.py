@@ -199,8 +199,7 @@ def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, s
                 weight.assign(weight * 0)
         table = model.backbone.token_embedding.embeddings
         values = table.numpy()
-        values[4:, 0] = 3e4
-        values[:4, 0] = 0.1
+        values[4:] *= 6e4 / np.abs(values).max()
         table.assign(values)
         samplers = keras_hub.samplers
         seeded = samplers.TopKSampler(3, seed=1) if sampler == "top_k" else samplers.BeamSampler(2)
@@ -211,6 +210,9 @@ def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, s
         return np.asarray(model.generate(prompt, stop_token_ids=None)["token_ids"])
 
     model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
+    reference = made("float32")
     with told() as texts:
-        np.testing.assert_array_equal(tokens(model), tokens(made("float32")))
+        np.testing.assert_array_equal(tokens(model), tokens(reference))
     assert len(texts) == 1
+    for seed, expected in zip(model.sampler.variables, reference.sampler.variables, strict=False):
+        np.testing.assert_array_equal(seed.numpy(), expected.numpy())
