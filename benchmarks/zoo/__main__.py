@@ -46,16 +46,16 @@ def judge(entry: Entry, totals: collections.Counter[str]) -> Iterator[str]:
             "false alarms": error < REPAIRED and not (report.ok or report.at_risk),
         }
     )
-    yield from (entry.name, _percent(error), "healthy" if says_healthy else kind)
+    yield from (entry.name, percent(error), "healthy" if says_healthy else kind)
     yield from (
-        (str(len(report.float32_layers)), _percent(after)) if report.float32_layers else ("", "")
+        (str(len(report.float32_layers)), percent(after)) if report.float32_layers else ("", "")
     )
     yield "" if share is None else f"{share:.0%}"
-    yield _percent(with_full_range)
+    yield percent(with_full_range)
     yield f"{seconds:.1f}"
 
 
-def _percent(error: float) -> str:
+def percent(error: float) -> str:
     return f"{error:.1%}" if error < 10 else "fails"
 
 
