@@ -20,6 +20,11 @@ INTERVAL = 200
 _DISTANCE_GROWTH = 4.0
 _PEAK_GROWTH = 1.5
 
+# On some batches, rounding flips a ReLU that matters. So a routine check believes a moderate error
+# only if it stands out from the run's usual ones, and if the next batch has one too.
+_MODERATE = 0.25
+_ERROR_GROWTH = 10.0
+
 _LEAST_GAIN = 3.0  # Short of coming close, `full_range` has to divide the error by this.
 
 _NO_MEMORY = "there is not enough memory to compare float16 with a reference. Use smaller batches."
@@ -37,6 +42,9 @@ class Checker:
         self._pieces = 1  # Of each micro-batch, for the last check to fit in memory.
         self._harmless_distance = 0.0
         self._harmless_peak = 0.0
+        self._usual_error = 0.0
+        self._is_routine = False  # Whether only the passing of time has made the check due.
+        self._is_in_doubt = False  # Whether the last check found a moderate error.
 
     def is_due(self) -> bool:
         """Count a step or a call, and say whether it is to be checked."""
@@ -46,6 +54,7 @@ class Checker:
     def check_next(self) -> None:
         """The model or its data have changed, so check the next step or call."""
         self._wait = 0
+        self._is_routine = False
 
     def measure(
         self, call: RepeatableCall, scale: float = 1.0, pieces: int = 1, number: int = 0
@@ -81,7 +90,21 @@ class Checker:
             return False
         if gap.error <= CLOSE:
             self._harmless_distance = gap.distance
-        return self._is_far(gap) or self._is_near_limit(gap)
+        may_be_chance = self._is_routine and gap.error < _MODERATE
+        was_in_doubt = self._is_in_doubt
+        self._is_routine = True
+        self._is_in_doubt = False
+        if self._is_near_limit(gap):
+            return True
+        stands_out = gap.error > min(_ERROR_GROWTH * self._usual_error, IMPRECISE)
+        if not self._is_far(gap) or (may_be_chance and not stands_out):
+            self._usual_error = max(self._usual_error, gap.error)
+            return False
+        if may_be_chance and not was_in_doubt:
+            self._is_in_doubt = True
+            self._wait = 0
+            return False
+        return True
 
     def _is_far(self, gap: Gap) -> bool:
         return gap.error > CLOSE and gap.distance > _DISTANCE_GROWTH * self._harmless_distance
@@ -110,6 +133,7 @@ class Checker:
             self._harmless_distance = 0.0
             self.check_next()
             return proposal
+        self._usual_error = max(self._usual_error, gap.error)
         self._harmless_distance = gap.distance
         self._harmless_peak = max(self._harmless_peak, gap.peak)
         self._tell_of_no_repair(diagnoses, gap)
