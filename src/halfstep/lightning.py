@@ -46,7 +46,7 @@ class Precision(plugins.Precision):
     Args:
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         retries: How often to run a batch again, at a lower scale, if it overflows.
-        heal: Repair the model whenever float16 fails on a batch that float32 can train on.
+        heal: Repair the model wherever float16 fails or is wrong, in training or in evaluation.
     """
 
     precision = "16-mixed"

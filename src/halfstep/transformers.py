@@ -30,7 +30,7 @@ def prepare(
         trainer: A `transformers.Trainer`, or one of a subclass.
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         retries: How often to run a batch again, at a lower scale, if it overflows.
-        heal: Repair the model whenever float16 fails on a batch that float32 can train on.
+        heal: Repair the model wherever float16 fails or is wrong, in training or in evaluation.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"`trainer` must be a transformers.Trainer. Received: trainer={trainer!r}")

@@ -45,7 +45,7 @@ class Trainer:
         rule: How the scale moves; `halfstep.Adaptive()` by default.
         sam: Train with sharpness-aware minimization.
         retries: How often to run a batch again, at a lower scale, if it overflows.
-        heal: Repair the model whenever float16 fails on a batch that float32 can train on.
+        heal: Repair the model wherever float16 fails or is wrong, in training or in evaluation.
         accumulation_steps: Split each batch into this many micro-batches.
         weight_fn: `weight_fn(micro_batch)` counts what its loss is a mean over, such as its
             tokens. The update is then that of the whole batch, over all ranks. By default, rows.
