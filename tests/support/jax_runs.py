@@ -58,7 +58,7 @@ def loss_of_branches(params, batch, key=None):
     return jnp.mean(weight * (out - y)[:, 0] ** 2)
 
 
-def loss_fn(params, batch, state=None, key=None, dtype="float16"):
+def loss_fn(params, batch, state=None, key=None, dtype="float16", clamps=False):
     x, y, weight = batch
     x = x.astype(dtype)
     if state is not None:
@@ -66,6 +66,9 @@ def loss_fn(params, batch, state=None, key=None, dtype="float16"):
     if key is not None:
         x = x * jax.random.bernoulli(key, 0.5, x.shape) * 2
     out = x @ params[0].astype(dtype) + params[1].astype(dtype)
+    if clamps:
+        limit = jnp.finfo(dtype).max
+        out = jnp.clip(out, -limit, limit)
     loss = jnp.mean(weight * (out.astype("float32") - y)[:, 0] ** 2)
     return loss if state is None else (loss, state)
 
@@ -82,7 +85,7 @@ class Optax(Run):
         return optax.chain(optax.clip_by_global_norm(self.clip), inner) if self.clip else inner
 
     def loss_fn(self, params, batch, **extra):
-        loss = loss_fn(params, batch, dtype=self.dtype, **extra)
+        loss = loss_fn(params, batch, dtype=self.dtype, clamps=self.clamps, **extra)
         return loss / batch[2].mean() if self.over_tokens else loss
 
     def build(self):
