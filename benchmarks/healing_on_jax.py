@@ -3,6 +3,7 @@
 import argparse
 import time
 import warnings
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -15,9 +16,11 @@ from halfstep.step.checking import INTERVAL
 
 STEPS = 2000
 
+Clock = Callable[[], float]
+
 
 class Transformer(nn.Module):
-    """The zoo's, with any number of blocks. Without a `dtype` it is left to autocast."""
+    """The zoo's, with any number of blocks. In float32 it is left to autocast."""
 
     blocks: int
     width: int
@@ -39,20 +42,22 @@ def _start(model: Transformer, heal: bool) -> halfstep.jax.Trainer:
     return halfstep.jax.Trainer(loss_fn, params, optax.adam(1e-4), dtype=dtype, heal=heal)
 
 
-def _seconds(trainer: halfstep.jax.Trainer, batch: tuple[jax.Array, jax.Array]) -> float:
-    start = time.perf_counter()
+def _seconds(
+    trainer: halfstep.jax.Trainer, batch: tuple[jax.Array, jax.Array], clock: Clock
+) -> float:
+    start = clock()
     jax.block_until_ready(trainer.step(batch))
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def checks(dtype: jax.typing.DTypeLike) -> None:
+def checks(dtype: jax.typing.DTypeLike, clock: Clock) -> None:
     """A check's time is what its step takes beyond the mean of the steps that have none."""
     model = Transformer(blocks=2, width=64, dtype=dtype)
     batches = [flax_models.batch(seed, rows=16, length=32) for seed in range(STEPS)]
-    first_without = _seconds(_start(model, heal=False), batches[0])
+    first_without = _seconds(_start(model, heal=False), batches[0], clock)
     trainer = _start(model, heal=True)
     with warnings.catch_warnings(action="error"):
-        times = [_seconds(trainer, batch) for batch in batches]
+        times = [_seconds(trainer, batch, clock) for batch in batches]
 
     checked = times[INTERVAL::INTERVAL]
     unchecked = [seconds for number, seconds in enumerate(times) if number % INTERVAL]
@@ -67,19 +72,19 @@ def checks(dtype: jax.typing.DTypeLike) -> None:
     print(f"With the compilation that heal adds: {(all_checks + compiling) / sum(times):.1%}")
 
 
-def wait(dtype: jax.typing.DTypeLike) -> None:
+def wait(dtype: jax.typing.DTypeLike, clock: Clock) -> None:
     """The second batch does not fit float16. The step after a heal is checked, so it counts too."""
     model = Transformer(blocks=12, width=64, dtype=dtype)
     x, y = flax_models.batch(0, rows=8, length=32)
-    first_without = _seconds(_start(model, heal=False), (x, y))
+    first_without = _seconds(_start(model, heal=False), (x, y), clock)
     trainer = _start(model, heal=True)
-    first = _seconds(trainer, (x, y))
+    first = _seconds(trainer, (x, y), clock)
     with warnings.catch_warnings(action="ignore"):
-        heal = _seconds(trainer, (x * 1e5, y)) + _seconds(trainer, (x * 1e5, y))
+        heal = sum(_seconds(trainer, (x * 1e5, y), clock) for _ in range(2))
     assert trainer.status().healed_steps == 1
     print(f"The first step takes {first:.1f} s, and {first_without:.1f} s without heal.")
-    print(f"A heal of {len(halfstep.plan_of(trainer).layers)} operations takes {heal:.1f} s:")
-    print(f"{heal / first:.1f} first steps, or {heal / first_without:.1f} of those without heal.")
+    print(f"A heal takes {heal:.1f} s, and gives {halfstep.plan_of(trainer)}.")
+    print(f"That is {heal / first:.1f} first steps, or {heal / first_without:.1f} without heal.")
 
 
 if __name__ == "__main__":
@@ -88,6 +93,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("part", choices=("checks", "wait"))
     parser.add_argument("--by-hand", action="store_true", help="cast in the model, not by autocast")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     arguments = parser.parse_args()
     part = {"checks": checks, "wait": wait}[arguments.part]
-    part(jnp.float16 if arguments.by_hand else jnp.float32)
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    part(jnp.float16 if arguments.by_hand else jnp.float32, clock)
