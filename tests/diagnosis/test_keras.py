@@ -7,6 +7,7 @@ from keras import layers, ops
 from support.keras_products import arguments_of, both_passes, float16_share
 from support.keras_runs import values
 from support.problem import assert_same_bits
+from support.versions import at_least
 from support.zoo import on_keras as zoo
 from support.zoo.truth import BROKEN, REPAIRED
 
@@ -170,6 +171,10 @@ def test_a_product_that_the_plan_feeds_in_float32_is_rescaled_too():
     assert (report.rescaled_layers, report.float16_share) == (["first", "scores"], 1.0)
 
 
+# On PyTorch, an older Keras has no fused GRU for the CPU, and runs one more step.
+GRU_STEPS = 4 if at_least("keras", "3.16") or keras.backend.backend() != "torch" else 5
+
+
 @pytest.mark.parametrize(
     ("make", "shape", "multiply_adds"),
     [
@@ -178,7 +183,7 @@ def test_a_product_that_the_plan_feeds_in_float32_is_rescaled_too():
         pytest.param(  # TensorFlow runs one more step, to learn the shape of the output.
             lambda: layers.GRU(3),
             (4, 2),
-            4 * (2 + 3) * 3 * 3,
+            GRU_STEPS * (2 + 3) * 3 * 3,
             marks=pytest.mark.backends("jax", "torch"),
         ),
     ],

@@ -85,6 +85,26 @@ def fit_part(model, data):
     return fit(model, agreement.part(data, rank))
 
 
+def healed_evaluation(is_split):
+    """The loss and the plan after an evaluation in which only the last rows overflow."""
+    model = halfstep.keras.prepare(compiled(), heal=True)
+    pairs = zip(problem.batch(), problem.large(), strict=True)
+    data = tuple(np.concatenate([first[:4], last[4:]]) for first, last in pairs)
+    x, y, weight = agreement.part(data, rank) if is_split else data
+    loss = model.evaluate(x, y, sample_weight=weight, batch_size=8, verbose=0)
+    return loss, len(halfstep.plan_of(model).layers)
+
+
+def trained_after_one_rank_healed_alone():
+    """The weights, if rank 0 has a repair of its own before both get a batch that needs it."""
+    model = halfstep.keras.prepare(compiled(), rule=halfstep.Fixed(64), heal=True)
+    model.predict_on_batch(problem.batch()[0])
+    if rank == 0:
+        model.predict_on_batch(problem.large()[0])
+    fit_part(model, problem.large())
+    return [weight.tolist() for weight in model.get_weights()]
+
+
 def on_torch():
     import torch.distributed as dist
 
@@ -102,6 +122,9 @@ def on_torch():
             results[f"{kind} full_range"] = with_full_range(
                 compiled(auto_scale_loss=False), fit_part if kind == "data" else fit
             )
+            results[f"{kind} evaluation"] = healed_evaluation(is_split=kind == "data")
+            if kind == "data":
+                results["healed alone"] = trained_after_one_rank_healed_alone()
             for name, scenario in agreement.SCENARIOS.items():
                 if "accumulation" not in name:
                     results[f"{kind} {name}"] = play(

@@ -1,5 +1,6 @@
 """Agreement between real processes and replicas. The work is done by the scripts beside this."""
 
+import math
 import socket
 
 import pytest
@@ -119,6 +120,17 @@ class TestKerasOnPyTorch:
     def test_full_range(self, ranks, kind):
         for rank in ranks:
             problem.assert_moved_like(rank[f"{kind} full_range"], problem.train([problem.large()]))
+
+    @pytest.mark.parametrize("kind", ["data", "model"])
+    def test_all_ranks_heal_an_evaluation(self, ranks, kind):
+        loss, repaired_layers = ranks[0][f"{kind} evaluation"]
+        assert math.isfinite(loss)
+        assert repaired_layers > 0
+        assert ranks[1][f"{kind} evaluation"] == [loss, repaired_layers]
+
+    def test_training_heals_after_one_rank_has_healed_a_prediction_alone(self, ranks):
+        for rank in ranks:
+            problem.assert_moved_like(rank["healed alone"], problem.train([problem.large()]))
 
 
 @pytest.mark.slow

@@ -237,3 +237,32 @@ def test_no_pass_holds_a_float32_copy_of_a_frozen_float16_base(size):
         model.train_on_batch(X[:3] * size, Y[:3])
     assert model.optimizer.status().applied_steps == 1
     assert max(counts) == 1  # Of its three kernels, that of the product that is running.
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.costly
+def test_a_model_that_takes_strings_can_be_checked():
+    import tensorflow as tf
+
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=2)
+    embedding = layers.Embedding(4, 1, dtype="mixed_float16")
+    model = keras.Sequential([keras.Input((1,), dtype="string"), words, embedding])
+    for layer in words._flatten_layers():
+        layer.dtype_policy = "mixed_float16"
+    model.compile("sgd", "mse")
+    with told() as texts:
+        prepare(model, heal=True).fit(tf.constant([["a b"]] * 16), Y, batch_size=4, verbose=0)
+    assert texts == []
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.costly
+def test_attention_that_the_cpu_cannot_compile_in_float16_is_healed():
+    class Attention(layers.Layer):
+        def call(self, x):
+            x = ops.reshape(x, (-1, 2, 1, 4))
+            return ops.reshape(ops.dot_product_attention(x, x, x), (-1, 8))
+
+    half, full = pair(middle=Attention, gain=1.0)
+    with told():
+        assert_trains_like(half, full, on_batches(1))

@@ -58,7 +58,8 @@ def test_a_prediction_is_healed(settings, x):
 def test_single_batches_are_healed():
     half, full = pair()
     with told() as texts:
-        assert half.test_on_batch(X * 1e3, Y) == pytest.approx(full.test_on_batch(X * 1e3, Y), 0.01)
+        logs = half.test_on_batch(X * 1e3, Y)
+        np.testing.assert_allclose(logs, full.test_on_batch(X * 1e3, Y), rtol=0.01)
         half, full = pair()
         assert relative_error(half.predict_on_batch(X * 1e3), full.predict_on_batch(X * 1e3)) < 0.01
     assert len(texts) == 2

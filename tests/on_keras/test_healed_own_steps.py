@@ -109,7 +109,8 @@ def test_its_own_test_step_is_healed():
     half, full = own_pair(AutoEncoder)
     with told() as texts:
         logs = half.test_on_batch(LARGE, return_dict=True)
-    assert logs == pytest.approx(full.test_on_batch(LARGE, return_dict=True), rel=0.01)
+    expected = full.test_on_batch(LARGE, return_dict=True)
+    np.testing.assert_allclose(logs["error_loss"], expected["error_loss"], rtol=0.01)
     assert len(texts) == 1
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep._arrays import torch as arrays
+from halfstep._arrays.torch import whole
 from halfstep.core.state import Namespace
 from halfstep.diagnosis.ranges import Meter
 
@@ -28,7 +28,7 @@ class TorchMeter(Meter):
         return array.dtype == torch.float16
 
     def flat(self, array: Tensor) -> Tensor:
-        tensor = arrays.whole(array.detach())
+        tensor = whole(array.detach())
         if tensor.is_sparse:
             tensor = tensor.coalesce().values()
         if tensor.itemsize < torch.float32.itemsize:
@@ -37,7 +37,7 @@ class TorchMeter(Meter):
 
     def to_host(self, arrays: tuple[Tensor, ...]) -> list[np.ndarray]:
         """In one copy, since each makes the host wait."""
-        joined = torch.cat([array.reshape(-1) for array in arrays]).cpu().numpy()
+        joined = torch.cat([whole(array).reshape(-1) for array in arrays]).cpu().numpy()
         ends = np.cumsum([array.numel() for array in arrays])
         parts = np.split(joined, ends[:-1])
         return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]

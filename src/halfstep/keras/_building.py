@@ -45,6 +45,8 @@ def as_tensor(x: Tensor) -> Tensor:
     """A part of a batch as a tensor. NumPy's float64 becomes float32, as in `fit`."""
     if x is None or ops.is_tensor(x):
         return x
+    if isinstance(x, keras.Variable):
+        return x.value
     x = np.asarray(x)
     return ops.convert_to_tensor(x, "float32" if x.dtype == np.float64 else None)
 

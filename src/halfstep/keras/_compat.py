@@ -217,6 +217,13 @@ def is_vectorized_by_tensorflow() -> bool:
     return False
 
 
+def is_vectorized_by_torch(tensor: Tensor) -> bool:
+    """Whether it is a tensor inside `torch.vmap`, or inside another of those transformations."""
+    from torch._C import _functorch
+
+    return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_training() -> bool:
     """Whether the layers that are running got `training=True`, or are in a `train_step`.
 

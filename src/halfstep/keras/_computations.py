@@ -6,6 +6,7 @@ import inspect
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from halfstep.core.state import Scalar, Tensor
@@ -162,8 +163,14 @@ class GivenLoss(Loss):
 
 
 def floats_in(values: Batch) -> list[Tensor]:
-    """The floating-point tensors in a nest."""
-    return [autodiff.detached(x) for x in tree.flatten(values) if ops.is_tensor(x) and is_float(x)]
+    """The floating-point values in a nest, as tensors. An eager step may log Python's own."""
+    tensors = []
+    for value in tree.flatten(values):
+        if isinstance(value, float | np.floating):
+            tensors.append(ops.convert_to_tensor(value, "float32"))
+        elif is_float(value):
+            tensors.append(autodiff.detached(_building.as_tensor(value)))
+    return tensors
 
 
 def _takes_model_and_batch(loss_fn: object) -> bool:

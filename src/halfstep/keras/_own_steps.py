@@ -109,7 +109,7 @@ class OwnTrainStep(OwnStep):
             undo.callback(rewind)
             undo.enter_context(contextlib.suppress(_FirstLoss))
             undo.enter_context(self._assigning_nothing())
-            undo.enter_context(autodiff.probing())
+            undo.enter_context(autodiff.same_draws())
             for optimizer in self._optimizers():
                 for name in ("scale_loss", "apply", "stateless_apply"):
                     undo.enter_context(_patching.method_replaced(optimizer, name, stop))

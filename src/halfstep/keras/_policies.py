@@ -128,7 +128,9 @@ def _assign_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
 
 def _recast_constants(layer: keras.Layer, dtype: str) -> dict[str, Tensor]:
     """The constants that the layer made in its compute dtype, cast to another."""
-    recast = {}
+    recast: dict[str, Tensor] = {}
+    if not keras.backend.is_float_dtype(layer.compute_dtype):  # A lookup gives that of its keys.
+        return recast
     for attribute, tensor in _constants(layer).items():
         if control.is_symbolic(tensor):  # It is left over from a finished trace, and has no value.
             continue

@@ -212,7 +212,7 @@ class KerasProbe(Probe):
         with contextlib.ExitStack() as undo:
             undo.enter_context(self.models.in_precision(plan))
             undo.enter_context(_compat.random_in_float32())
-            undo.enter_context(autodiff.probing())
+            undo.enter_context(autodiff.same_draws())
             undo.enter_context(_compat.LAYER_CALL.through(call))
             yield
 
@@ -263,6 +263,10 @@ class ModelProbe(KerasProbe):
         self.notes = (_NO_TARGETS,) if isinstance(computation, Prediction) else ()
         self._use(computation)
         super().build(batch)
+
+    def run(self, batch: Batch, trace: Trace, plan: Plan | None) -> None:
+        with autodiff.as_on_a_gpu():  # The model may be meant for another machine.
+            super().run(batch, trace, plan)
 
     def _computation_for(self, batch: Batch) -> Computation:
         model = self._model

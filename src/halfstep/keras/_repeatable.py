@@ -7,7 +7,7 @@ from keras import ops
 
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State, Tensor
-from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.plan import Plan, Treatment
 from halfstep.diagnosis.trace import Probe
 from halfstep.keras import _probe, _state
 from halfstep.keras._backends import replicas, scalars, state
@@ -66,10 +66,19 @@ class KerasCall(RepeatableCall):
         return self._functions.probe
 
     def plan(self) -> Plan:
-        return self._functions.probe.models.plan()
+        return self._common_to_all_ranks(self._functions.probe.models.plan())
 
     def plan_with_full_range(self) -> Plan:
-        return self._functions.probe.models.plan_with_full_range()
+        return self._common_to_all_ranks(self._functions.probe.models.plan_with_full_range())
+
+    def _common_to_all_ranks(self, plan: Plan) -> Plan:
+        """A rank may have healed a prediction alone, and all must go on to try the same repairs."""
+        of_ranks = self.gather(plan.treatments)
+        weakest = {
+            path: min(treatments.get(path, Treatment.AS_IT_IS) for treatments in of_ranks)
+            for path in plan.layers
+        }
+        return Plan.of(weakest, plan.structure)
 
     def repair(self, plan: Plan) -> Undo:
         self._call.refresh()

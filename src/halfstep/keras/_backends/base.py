@@ -236,8 +236,12 @@ class Autodiff(abc.ABC):
         finally:
             state.restore(variables, saved)
 
-    def probing(self) -> contextlib.AbstractContextManager[object]:
-        """A block for one pass, with whatever detours this backend needs for it."""
+    def same_draws(self) -> contextlib.AbstractContextManager[object]:
+        """A block for one pass, in which draws that cannot be rewound are those of every pass."""
+        return contextlib.nullcontext()
+
+    def as_on_a_gpu(self) -> contextlib.AbstractContextManager[object]:
+        """A block with stand-ins for the float16 operations that only this device lacks."""
         return contextlib.nullcontext()
 
     def ends(self, tensor: Tensor) -> np.ndarray:

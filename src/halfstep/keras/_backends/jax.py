@@ -150,7 +150,7 @@ class Autodiff(base.Autodiff):
         with _scope(variables, _values(variables)):
             yield
 
-    def probing(self) -> contextlib.AbstractContextManager[object]:
+    def as_on_a_gpu(self) -> contextlib.AbstractContextManager[object]:
         if jax.default_backend() == "cpu":
             return _ATTENTION.through(_attention_in_float32)
         return contextlib.nullcontext()

@@ -154,8 +154,17 @@ class Gradients(base.Gradients):
         return gradient * tf.cast(1 / scale, gradient.dtype)
 
 
+def _read_eagerly(value: tf.Variable | tf.Tensor) -> tf.Tensor:
+    """As `tf.identity`, in a fraction of the time. Healing reads some variables for every batch."""
+    if isinstance(value, tf.Variable) and not isinstance(value, tf.distribute.DistributedValues):
+        return tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
+    return tf.identity(value)
+
+
 class ModelState(base.ModelState):
     def copy(self, variables: Sequence[Variable]) -> list[Tensor]:
+        if tf.executing_eagerly():
+            return [_read_eagerly(v.value) for v in variables]
         return [tf.identity(v.value) for v in variables]
 
     def keep_finite_if(self, keep: Scalar, variables: list[Variable], old: list[Tensor]) -> None:
@@ -253,7 +262,7 @@ class Autodiff(base.Autodiff):
         )
 
     @contextlib.contextmanager
-    def probing(self) -> Iterator[None]:
+    def same_draws(self) -> Iterator[None]:
         counts = itertools.count()
         with contextlib.ExitStack() as undo:
             for patch, stateless in _DRAWS.items():

@@ -243,6 +243,9 @@ class Products(base.Products):
         return torch.einsum(subscripts, *operands)
 
     def floor_to_power_of_two(self, tensor: Tensor) -> Tensor:
+        if _compat.is_vectorized_by_torch(tensor):  # Older releases cannot view its bits there.
+            mantissas, _ = torch.frexp(tensor.detach())
+            return tensor.detach() / (2 * mantissas)
         return (tensor.view(torch.int32) & base.EXPONENT_BITS).view(torch.float32)
 
     def differentiable(self, function: Differentiable, first: Tensor, second: Tensor) -> Tensor:
