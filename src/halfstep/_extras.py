@@ -6,6 +6,7 @@ from contextlib import contextmanager
 # The extra of halfstep's that installs each package.
 _EXTRA_OF = {
     "accelerate": "transformers",
+    "charset_normalizer": "transformers",
     "jax": "jax",
     "jaxlib": "jax",
     "keras": "keras",

@@ -9,6 +9,7 @@ _HOLDERS = {
     "halfstep.jax._from_keras": "_keras_model",
     "halfstep.torch._trainer": "model",
     "lightning.pytorch.trainer.trainer": "lightning_module",
+    "pytorch_lightning.trainer.trainer": "lightning_module",
     "transformers.pipelines.base": "model",
     "transformers.trainer": "model",
 }

@@ -1,12 +1,14 @@
 """float16 training with Lightning."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halfstep import _extras, _patching
 from halfstep.core import alarms
@@ -17,31 +19,35 @@ from halfstep.diagnosis.plan import Plan
 
 with _extras.frameworks_for("lightning"):
     import torch
-    from lightning.pytorch import LightningModule, plugins
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
     from halfstep.integrations import lightning as internals
     from halfstep.integrations import lightning_checkpoints
+    from halfstep.integrations.lightning_packages import Plugin, is_module
     from halfstep.integrations.lightning_steps import AutomaticSteps
     from halfstep.torch._guard import Guard
     from halfstep.torch._manual import ManualSteps
     from halfstep.torch._scaler_view import ScalerView
 
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
 __all__ = ["Precision"]
 
 _Method = Callable[..., Any]
 
-_STOCK_PLUGIN = plugins.MixedPrecision.__qualname__  # A checkpoint files a plugin's state so.
+_STOCK_PLUGIN = "MixedPrecision"  # A checkpoint files a plugin's state so.
 
 lightning_checkpoints.install()
 
 
-class Precision(plugins.Precision):
+class Precision(Plugin):
     """Safe float16 training: `lightning.Trainer(plugins=[halfstep.lightning.Precision()])`.
 
-    Bad steps are skipped, and leave BatchNorm statistics, step schedulers and logs clean. The logs
-    gain `loss_scale`, `skipped_steps` and, with `heal`, `healed_steps`.
+    It serves `pytorch_lightning` too. Bad steps are skipped, and leave BatchNorm statistics, step
+    schedulers and logs clean. The logs gain `loss_scale`, `skipped_steps` and, with `heal`,
+    `healed_steps`.
 
     Args:
         rule: How the scale moves; `halfstep.Adaptive()` by default.
@@ -86,7 +92,7 @@ class Precision(plugins.Precision):
     ) -> Any:
         """Lightning calls this before each run. For `fit`, put the hooks on the module."""
         self.teardown()
-        module = next(m for m in model.modules() if isinstance(m, LightningModule))
+        module = next(filter(is_module, model.modules()))
         self._module = module
         self._guard.follow(module)
         self._guard.watch_calls_of(module, ())

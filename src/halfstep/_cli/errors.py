@@ -10,13 +10,18 @@ _BOLD_OFF = "\x1b[0m"
 _APPENDICES = ("Full object config", "Arguments received")  # With these Keras starts long dumps.
 _LONGEST_REASON = 400
 
+_FEWER_ROWS = "out of memory; try fewer rows, as in --rows 16"
+TOO_LARGE = (
+    "out of memory: the model does not fit here. halfstep.full_range(model) needs no diagnosis"
+)
+
 
 class BadInput(Exception):
     """Something that the user can put right, in one line."""
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
+def blaming(what: str, out_of_memory: str = _FEWER_ROWS) -> Iterator[None]:
     """Put an error down to the user's files. Keras raises all kinds, in many lines."""
     try:
         yield
@@ -24,7 +29,7 @@ def blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            raise BadInput("out of memory; try fewer rows, as in --rows 16") from error
+            raise BadInput(out_of_memory) from error
         raise BadInput(f"{what}: {_in_one_line(error)}") from error
 
 

@@ -1,5 +1,6 @@
 """Checks the paths that the user gave, and writes files without harming others."""
 
+import re
 import shutil
 import tempfile
 import zipfile
@@ -7,6 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from halfstep._cli.errors import BadInput, blaming
+
+_NAME_ON_THE_HUB = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILES_OF_A_MODEL = ("*config.json", "*safetensors*", "*token*", "vocab.*", "merges.txt", "*.model")
 
 
 def check_inputs(model: Path, batch: Path) -> None:
@@ -23,6 +27,20 @@ def check_inputs(model: Path, batch: Path) -> None:
             raise BadInput(f"{path}: not a file")
         if not zipfile.is_zipfile(path):
             raise BadInput(f"{path} is not {kind}, or is damaged")
+
+
+def of_language_model(name: str) -> list[Path]:
+    """The files that a model's folder is loaded from. A name on the Hub has none here."""
+    path = Path(name)
+    if path.is_file():
+        raise BadInput(
+            f"{name} is a file. Give a Transformers model's folder, or a .keras file and a batch"
+        )
+    if path.is_dir():
+        return [file for pattern in _FILES_OF_A_MODEL for file in path.glob(pattern)]
+    if not _NAME_ON_THE_HUB.fullmatch(name):
+        raise BadInput(f"{name}: no such folder")
+    return []
 
 
 def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:

@@ -1,17 +1,22 @@
 """Lightning: its private names, each with the reason for it."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loops.optimization.automatic import ClosureResult
-from lightning.pytorch.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import _patching
 from halfstep.integrations import torchmetrics
+from halfstep.integrations.lightning_packages import package_of, part
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.loops.optimization.automatic import ClosureResult
+    from lightning.pytorch.plugins import Precision
 
 
 def loss_in(output: Any, trainer: Trainer) -> Tensor | None:
@@ -20,7 +25,8 @@ def loss_in(output: Any, trainer: Trainer) -> Tensor | None:
 
 
 def _result(output: Any, trainer: Trainer) -> ClosureResult:
-    return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+    results = part(package_of(trainer), "loops.optimization.automatic").ClosureResult
+    return results.from_training_step_output(output, trainer.accumulate_grad_batches)
 
 
 def output_for_hooks(output: Any, trainer: Trainer) -> dict[str, Any]:
@@ -61,11 +67,12 @@ def skips_backward(trainer: Trainer) -> bool:
 def callbacks_with(trainer: Trainer, hooks: Sequence[str]) -> list[Callback]:
     """The callbacks that have any of those hooks."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return [callback for callback in callbacks if overrides(callback, Callback, hooks)]
+    return [callback for callback in callbacks if overrides(callback, "Callback", hooks)]
 
 
-def overrides(instance: object, base: type, hooks: Sequence[str]) -> bool:
+def overrides(instance: object, name_of_base: str, hooks: Sequence[str]) -> bool:
     """Whether the instance has any of those methods of its own."""
+    base = getattr(package_of(instance), name_of_base)
     own = vars(instance)
     cls = type(instance)
     return any(name in own or getattr(cls, name) is not getattr(base, name) for name in hooks)

@@ -5,19 +5,21 @@ state stays in a forked process. So these hooks are on Lightning's own code. The
 module or a checkpoint that has no plan.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
-
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core import saving
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from typing import TYPE_CHECKING, Any
 
 from halfstep import _patching
 from halfstep.diagnosis import carrying
 from halfstep.diagnosis.plan import Plan
+from halfstep.integrations.lightning_packages import PACKAGES, is_module, part
 from halfstep.torch import _precision, _saving
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 _Method = Callable[..., Any]
 
@@ -28,12 +30,15 @@ _PLUGIN = "halfstep_plugin"
 @functools.cache
 def install() -> None:
     """Put the hooks in place, for good."""
-    _patching.wrap_everywhere(_CheckpointConnector, "dump_checkpoint", _dump_checkpoint)
-    _patching.wrap_everywhere(_CheckpointConnector, "restore_model", _restore_model)
-    _patching.wrap_everywhere(saving, "_load_state", _load_state)
-    _patching.wrap_everywhere(_MultiProcessingLauncher, "_collect_rank_zero_results", _quietly)
-    _patching.wrap_everywhere(_MultiProcessingLauncher, "get_extra_results", _send_results)
-    _patching.wrap_everywhere(_MultiProcessingLauncher, "update_main_process_results", _receive)
+    for package in PACKAGES:
+        connector = part(package, "trainer.connectors.checkpoint_connector")._CheckpointConnector
+        launcher = part(package, "strategies.launchers.multiprocessing")._MultiProcessingLauncher
+        _patching.wrap_everywhere(connector, "dump_checkpoint", _dump_checkpoint)
+        _patching.wrap_everywhere(connector, "restore_model", _restore_model)
+        _patching.wrap_everywhere(part(package, "core.saving"), "_load_state", _load_state)
+        _patching.wrap_everywhere(launcher, "_collect_rank_zero_results", _quietly)
+        _patching.wrap_everywhere(launcher, "get_extra_results", _send_results)
+        _patching.wrap_everywhere(launcher, "update_main_process_results", _receive)
 
 
 def _quietly(method: _Method, *args: object, **kwargs: object) -> Any:
@@ -66,7 +71,7 @@ def _load_state(
     load: _Method, cls: type, checkpoint: dict[str, Any], /, *args: object, **kwargs: object
 ) -> object:
     loaded = load(cls, checkpoint, *args, **kwargs)
-    if isinstance(loaded, LightningModule):
+    if is_module(loaded):
         _repair_from(checkpoint, loaded)
     return loaded
 

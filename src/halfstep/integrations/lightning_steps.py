@@ -4,16 +4,17 @@ For each micro-batch, Lightning calls `training_step`, then the hooks of `zero_g
 first of an update, and then the backward pass with its hooks. The first and the last make a pass.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -22,6 +23,9 @@ from halfstep.integrations import lightning as internals
 from halfstep.torch._guard import Guard, Phase
 from halfstep.torch._recording import Recording
 from halfstep.torch._repeatable import Subject
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 _Method = Callable[..., Any]
 
@@ -66,7 +70,7 @@ class AutomaticSteps:
         self._scaler_logs = internals.ScalerLogs(module)
         self._callbacks = internals.callbacks_with(self._trainer, _BACKWARD_HOOKS)
         own_hooks = (_ZERO_GRAD_HOOK, "optimizer_zero_grad")
-        in_module = internals.overrides(module, LightningModule, own_hooks)
+        in_module = internals.overrides(module, "LightningModule", own_hooks)
         in_callbacks = internals.callbacks_with(self._trainer, [_ZERO_GRAD_HOOK])
         self._has_zero_grad_hooks = in_module or bool(in_callbacks)
 
