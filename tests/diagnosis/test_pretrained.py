@@ -1,5 +1,10 @@
 """Real models from the Hugging Face hub."""
 
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
 import pytest
 import torch
 import transformers
@@ -76,3 +81,19 @@ def test_lora_on_flan_t5_heals_from_its_first_step_and_follows_float32():
     full, stock, ours = (lora_flan_t5.losses(way, steps=3) for way in lora_flan_t5.WAYS)
     assert torch.tensor(stock).isnan().all()
     assert ours == pytest.approx(full, rel=0.01)
+
+
+def test_the_tutorial_goes_from_nan_to_a_served_model(tmp_path):
+    notebook = nbformat.read(Path(flan_t5.__file__).with_name("tutorial.ipynb"), as_version=4)
+    in_folder = {"metadata": {"path": str(tmp_path)}}
+    nbclient.NotebookClient(notebook, timeout=1800, resources=in_folder).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "float16: nan" in printed
+    assert "Forward overflow in encoder.block" in printed
+    assert "Step 1: halfstep repaired the model" in printed
+    assert "applied_steps=30, skipped_steps=0" in printed
+    assert float(re.search(r"evaluation loss: (\S+)", printed)[1]) < 1
+    assert "trained: bridge and lemon" in printed
+    assert "served: bridge and lemon" in printed
+    assert "weights: {torch.float16}" in printed
