@@ -12,8 +12,12 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 def bookmark(objects: Iterable[object] = ()) -> Callable[[], None]:
     """Return a function that rewinds the global generators, and any among `objects`, to now."""
-    generators = generators_among(objects)
-    rewinds = [_bookmark_one(generator) for generator in (random, np.random, *generators)]
+    return bookmark_only([random, np.random, *generators_among(objects)])
+
+
+def bookmark_only(generators: Iterable[object]) -> Callable[[], None]:
+    """The same, for just those generators."""
+    rewinds = [_bookmark_one(generator) for generator in generators]
 
     def rewind() -> None:
         for each in rewinds:

@@ -99,6 +99,7 @@ class Precision(Plugin):
         self._undo.callback(self._guard.watch.end)
         for loop in internals.evaluation_loops(module.trainer):
             self._override(loop, "run", self._evaluate)
+            self._override(loop, internals.name_of_step_in(loop), self._evaluate_batch)
         if module.trainer.state.fn != "fit":
             return model, optimizers, lr_schedulers
         self._refuse_what_cannot_be_guarded(module, optimizers)
@@ -151,13 +152,18 @@ class Precision(Plugin):
 
     def _evaluate(self, run: _Method) -> object:
         """Stands in for a loop of validation, testing or prediction."""
-        assert self._module is not None
-        self._guard.watch_calls_of(self._module, ())
-        self._guard.watch.check_next()
         results = run()
         if not self._has_told_of_evaluation:
             self._has_told_of_evaluation = _tell_of_broken_loss(results)
         return results
+
+    def _evaluate_batch(self, step: _Method, batch: object, batch_idx: int, *args: object) -> None:
+        """Each loader's first batch is checked. A hook may have made a moving average by now."""
+        assert self._module is not None
+        if batch_idx == 0:
+            self._guard.watch.check_next()
+            self._guard.watch_calls_of(self._module, internals.callbacks_of(self._module.trainer))
+        step(batch, batch_idx, *args)
 
     # A step
 

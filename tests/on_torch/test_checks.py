@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 import torch
 from support import front_ends, messages
@@ -210,3 +211,52 @@ def test_the_bytes_that_a_diagnosis_copies_to_the_host_do_not_grow_with_the_batc
         return sum(sizes)
 
     assert 0 < copied(8192) <= 1.1 * copied(512)
+
+
+def test_a_saturated_sigmoid_is_not_trained_on_at_a_scale_that_leaves_nothing():
+    def cross_entropy(model, x):
+        return nn.functional.binary_cross_entropy(model(x).float(), (x[:, :1] > 0).float())
+
+    def update(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid())
+        model[0].weight.data *= 2
+        before = model[0].weight.detach().clone()
+        trainer = Trainer(cross_entropy, model, torch.optim.SGD(model.parameters(), 0.1), **options)
+        with messages.recorded():
+            trainer.step(torch.randn(64, 8) * 5)
+        return model[0].weight.detach() - before
+
+    expected = update(dtype=torch.float32)
+    assert (update(heal=True) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_generator_in_the_batch_is_drawn_from_once():
+    def with_noise(model, data):
+        x, generator = data
+        return mean_square(model, x + torch.tensor(generator.normal(size=x.shape)).float())
+
+    generator = np.random.default_rng(0)
+    with messages.recorded() as caught:
+        trainer_of(nn.Linear(8, 1), with_noise).step((torch.randn(4, 8), generator))
+    assert generator.normal() == np.random.default_rng(0).normal(size=33)[-1]
+    assert caught == []
+
+
+def test_a_loss_that_takes_from_an_iterator_is_not_checked_and_that_is_told(caplog):
+    unlabelled = iter(torch.randn(3, 4, 8))
+    trainer = trainer_of(nn.Linear(8, 1), lambda model, x: mean_square(model, x + next(unlabelled)))
+    for _ in range(3):
+        trainer.step(torch.randn(4, 8))
+    assert trainer.status().applied_steps == 3
+    assert caplog.text.count("takes items from an iterator") == 1
+
+
+@pytest.mark.costly
+def test_a_fault_in_every_second_batch_is_found():
+    trainer = trainer_of(with_a_dead_norm(nn.Linear(32, 32)))
+    with messages.recorded() as caught:
+        for number in range(200):
+            trainer.step(torch.randn(2, 32) * (2e3 if number % 2 else 1))
+    [message] = messages.of_steps(caught)
+    assert "halfstep repaired" in message

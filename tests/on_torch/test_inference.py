@@ -1,11 +1,15 @@
 """With `heal=True`, evaluation, prediction and generation are healed too."""
 
+import concurrent.futures
 import copy
 import gc
 import io
+import time
+import types
 import weakref
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,6 +17,7 @@ from support import messages, on_lightning, on_transformers
 from support.tiny_language import make_llama
 from support.torch_device import DEVICE
 from support.torch_runs import Clamp
+from support.zoo import on_torch as zoo
 from torch import nn
 
 import halfstep
@@ -193,6 +198,95 @@ def test_a_watched_model_is_copied_pickled_traced_and_freed_as_any_other():
         gc.enable()
 
 
+def test_each_evaluation_after_training_is_checked():
+    model = make_network(clamps=True)
+    trainer = trainer_of(model)
+    in_float16(model.eval(), make_inputs(too_large=False))
+    model.train()
+    trainer.step(make_inputs(too_large=False))
+    x = make_inputs(too_large=True)
+    with pytest.warns(RuntimeWarning, match=REPAIRED):
+        assert_close(in_float16(model.eval(), x), make_network(clamps=True)(x).detach())
+
+
+RESULTS = {
+    "beside an array": (lambda y: {"y": y, "ids": np.arange(3)}, lambda result: result["y"]),
+    "in an object": (lambda y: types.SimpleNamespace(y=y), lambda result: result.y),
+    "as numbers": (lambda y: y.tolist(), torch.tensor),
+}
+
+
+@pytest.mark.parametrize(("pack", "unpack"), RESULTS.values(), ids=RESULTS)
+def test_a_result_of_any_form_is_looked_into(pack, unpack):
+    model = make_network()
+    model.register_forward_hook(lambda module, args, output: pack(output))
+    trainer_of(model)
+    in_float16(model, make_inputs(too_large=False))
+    x = make_inputs(too_large=True)
+    with pytest.warns(RuntimeWarning, match=REPAIRED):
+        assert_close(unpack(in_float16(model, x)), make_network()(x).detach())
+
+
+def test_minus_inf_is_healed_unless_float32_gives_it_too():
+    class Masks(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).masked_fill(x == 0, -torch.inf)
+
+    model = Masks(2, 2, bias=False, device=DEVICE)
+    model.weight.data = torch.eye(2, device=DEVICE) * -1e3
+    other = copy.deepcopy(model)
+    trainer_of(model), trainer_of(other)
+    with messages.recorded() as caught:
+        in_float16(other, torch.tensor([[1.0, 0.0]], device=DEVICE))
+        in_float16(model, torch.ones(1, 2, device=DEVICE))
+    assert said(caught) == []
+    with pytest.warns(RuntimeWarning, match=REPAIRED):
+        result = in_float16(model, torch.tensor([[1.0, 1e3]], device=DEVICE))
+    assert_close(result, torch.tensor([[-1e3, -1e6]]))
+
+
+@pytest.mark.parametrize("too_large", [False, True], ids=["healthy", "broken"])
+def test_threads_that_call_a_model_take_turns(too_large):
+    model = make_network().eval()
+    model[0].register_forward_hook(lambda *_: time.sleep(0.002))
+    trainer_of(model)
+    x = make_inputs(too_large)
+    with messages.recorded() as caught, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: in_float16(model, x), range(12), timeout=60))
+    for result in results:
+        assert_close(result, make_network()(x).detach())
+    assert len(said(caught)) == too_large
+    assert halfstep.plan_of(model).layers == halfstep.plan_of(model).rescaled_layers
+    assert bool(halfstep.plan_of(model).layers) == too_large
+
+
+def test_a_step_may_hand_a_call_to_another_thread():
+    def in_a_thread(model, x):
+        target = pool.submit(in_float16, model, x).result(timeout=30)
+        return loss_of(model(x) - target / 2)
+
+    model = make_network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trainer = halfstep.torch.Trainer(in_a_thread, model, optimizer, rule=Fixed(64), heal=True)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        trainer.step(make_inputs(too_large=False))
+    assert trainer.status().applied_steps == 1
+
+
+def test_the_evaluation_of_a_run_that_diverges_changes_no_layer():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 2.0)
+    trainer = halfstep.torch.Trainer(lambda m, x: loss_of(m(x)), model, optimizer, heal=True)
+    x = make_inputs(too_large=False)
+    with messages.recorded() as caught:
+        for _ in range(6):
+            trainer.step(x)
+            in_float16(model, x)
+    assert any("Inference" in message and "diverging" in message for message in said(caught))
+    assert not halfstep.plan_of(model).layers
+
+
 # Transformers
 
 
@@ -287,6 +381,19 @@ def test_a_token_that_overflows_in_the_middle_of_a_text_is_healed(tmp_path):
         assert_close(logits(model), logits(make().float()))
 
 
+def test_an_8_bit_model_that_is_called_before_it_trains_is_left_whole(tmp_path):
+    def logits(heal):
+        with torch.device(DEVICE):
+            model = zoo.quantized(make_llama(), 8)
+        torch.manual_seed(0)
+        model = zoo.with_lora(model, None).eval()
+        halfstep.transformers.prepare(transformers_trainer(model, [], tmp_path), heal=heal)
+        with torch.no_grad():
+            return [model(torch.arange(3, 9, device=DEVICE)[None]).logits for _ in range(2)]
+
+    torch.testing.assert_close(logits(heal=True), logits(heal=False), rtol=0, atol=0)
+
+
 # Lightning
 
 
@@ -301,7 +408,7 @@ class Module(lightning.LightningModule):
     def validation_step(self, x):
         self.log("val_loss", loss_of(self.network(x)))
 
-    def predict_step(self, x):
+    def predict_step(self, x, batch_idx, dataloader_idx=0):
         return self.network(x)
 
     def configure_optimizers(self):
@@ -336,3 +443,25 @@ def test_a_validation_loss_that_is_not_healed_is_told():
     trainer = on_lightning.make_trainer(halfstep.lightning.Precision())
     with pytest.warns(RuntimeWarning, match="'val_loss' is nan.*heal=True"):
         trainer.validate(Module(), loader(too_large=True), verbose=False)
+
+
+def test_each_of_several_loaders_is_checked():
+    trainer = on_lightning.make_trainer(halfstep.lightning.Precision(heal=True))
+    with pytest.warns(RuntimeWarning, match=REPAIRED):
+        _, [actual, _] = trainer.predict(Module(clamps=True), [loader(False), loader(True)])
+    assert_close(actual, make_network(clamps=True)(make_inputs(too_large=True)).detach())
+
+
+def test_a_moving_average_that_a_hook_makes_is_healed():
+    class Averages(Module):
+        def on_train_start(self):
+            self.average = copy.deepcopy(self.network)
+
+        def validation_step(self, x):
+            self.log("val_loss", loss_of(self.average(x)))
+
+    plugin = halfstep.lightning.Precision(heal=True)
+    trainer = on_lightning.make_trainer(plugin, num_sanity_val_steps=0)
+    with pytest.warns(RuntimeWarning, match=f"{REPAIRED}.*average.1"):
+        trainer.fit(Averages(), loader(too_large=False), loader(too_large=True))
+    assert trainer.callback_metrics["val_loss"].isfinite()

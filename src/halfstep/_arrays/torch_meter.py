@@ -31,6 +31,8 @@ class TorchMeter(Meter):
         tensor = whole(array.detach())
         if tensor.is_sparse:
             tensor = tensor.coalesce().values()
+        if tensor.is_nested:
+            tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
         if tensor.itemsize < torch.float32.itemsize:
             tensor = tensor.float()
         return tensor.reshape(-1)

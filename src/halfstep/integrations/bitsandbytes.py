@@ -37,6 +37,11 @@ def is_linear(module: nn.Module) -> bool:
     return _is_a(module, "Linear4bit") or _is_a(module, "Linear8bitLt")
 
 
+def keeps_its_own_state(cls: type) -> bool:
+    """Such a layer's first pass moves and repacks its tensors. To undo a part would ruin it."""
+    return any(each.__module__.startswith(_PACKAGE) for each in cls.__mro__)
+
+
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether it is a quantized linear layer, and no subclass has added to what that computes."""
     return is_linear(module) and type(module).forward.__module__.startswith(_PACKAGE)

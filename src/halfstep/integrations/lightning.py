@@ -46,6 +46,16 @@ def evaluation_loops(trainer: Trainer) -> list[object]:
     return [in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
 
 
+def name_of_step_in(loop: object) -> str:
+    """That loop's method for one batch. It takes the batch, and then its index in its loader."""
+    return "_predict_step" if hasattr(loop, "_predict_step") else "_evaluation_step"
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """All of them."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
 def losses_logged_in(results: object) -> Iterator[tuple[str, float]]:
     """The name and the value of each loss in what such a loop returned."""
     for logs in results if isinstance(results, list) else ():
@@ -66,7 +76,7 @@ def skips_backward(trainer: Trainer) -> bool:
 
 def callbacks_with(trainer: Trainer, hooks: Sequence[str]) -> list[Callback]:
     """The callbacks that have any of those hooks."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = callbacks_of(trainer)
     return [callback for callback in callbacks if overrides(callback, "Callback", hooks)]
 
 

@@ -62,8 +62,8 @@ class TrainerLogs:
         if not self._has_told_of_evaluation:
             self._has_told_of_evaluation = True
             warnings.warn(
-                f"{name!r} is {value}. Evaluation runs in float16, and the model's calls in it are "
-                "healed only with `heal=True`. To see if float16 is the cause, run "
+                f"{name!r} is {value}. Evaluation runs in float16. `heal=True` heals the model's "
+                "calls in it, but not arithmetic outside them. To see if float16 is the cause, run "
                 "halfstep.diagnose(trainer, batch) on a batch of that data. This is said once.",
                 RuntimeWarning,
                 stacklevel=4,

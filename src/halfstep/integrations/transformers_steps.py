@@ -15,7 +15,7 @@ from halfstep.integrations import transformers as internals
 from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
-from halfstep.torch import _own_passes, _plans, _precision, _saving
+from halfstep.torch import _layers, _own_passes, _plans, _precision, _saving
 from halfstep.torch._guard import Guard
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler_view import ScalerView
@@ -60,7 +60,7 @@ class TrainerHooks(ScalerView):
         """The trainer is about to run its model, as `running` wraps it."""
         model = self._trainer.model
         self.guard.follow(model)
-        called = running if isinstance(running, nn.DataParallel) else model
+        called = running if _layers.root(running) is _layers.root(model) else model
         self.guard.watch_calls_of(called, [self._trainer])
 
     # The trainer's methods

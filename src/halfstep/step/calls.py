@@ -16,6 +16,10 @@ _FLOAT32_FROM_NOW = (
     "float16 fails on a batch for which no repair works, not even halfstep.full_range. Such "
     "batches are run in float32, so their results are right, but each takes several times as long."
 )
+_DIVERGING = (
+    "float16 fails, and the training run seems to be diverging: its loss and its weights have "
+    "grown manyfold. No layer is changed for it, and such batches are run in float32."
+)
 _NO_MEMORY = "float16 fails, no repair works, and float32 runs out of memory. Use smaller batches."
 
 
@@ -51,6 +55,7 @@ class CallHealer:
         self._told = told or Messages()
         self._checker = Checker(self._told)
         self._unplanned = 0  # Calls that were made in float32 since the last repair.
+        self.is_run_diverging = False  # Its owner says so. Then no layer is changed.
 
     def check_next(self) -> None:
         """A loop over other data begins, so compare its first call with float32."""
@@ -58,7 +63,7 @@ class CallHealer:
 
     def run(self, call: AnsweringCall) -> object:
         """Make the call, and return float32's result or warn why not."""
-        if self._checker.is_due():
+        if self._checker.is_due() and not self.is_run_diverging:
             self._check(call)
         try:
             answer = call.attempt()
@@ -107,6 +112,9 @@ class CallHealer:
 
     def _mend(self, call: AnsweringCall, pieces: int) -> Answer | None:
         """Try a plan, `full_range` and float32, for a batch that float32 was not seen to fail."""
+        if self.is_run_diverging:
+            self._told.tell_once("diverging", _DIVERGING)
+            return self._attempt_in_float32(call)
         if self._unplanned in repairing.SEARCH_AFTER:
             messages.announce(f"float16 has failed. {repairing.MAY_TAKE_MINUTES}")
             diagnoses = examination.diagnose(call, pieces)
@@ -143,6 +151,8 @@ class CallHealer:
                 raise
             self._told.tell_once("memory", _NO_MEMORY)
             return None
+        if self.is_run_diverging:
+            return answer
         self._unplanned += 1
         if answer.is_finite:
             self._told.tell_once("float32", _FLOAT32_FROM_NOW)

@@ -12,18 +12,22 @@ from halfstep.step.messages import Messages
 from halfstep.step.repairing import Proposal
 from halfstep.step.repeatable import RepeatableCall
 
-INTERVAL = 200
-"""The most steps or calls from one check to the next."""
+INTERVAL = 199
+"""The most steps or calls from one check to the next. A prime meets alternating sources too."""
 
 # Rounding keeps its size while the gradients of a run that converges shrink, so their relative
 # error grows. A fault makes the absolute error grow too.
 _DISTANCE_GROWTH = 4.0
 _PEAK_GROWTH = 1.5
 
+_HIGH_SCALE = 2.0**10  # A fall to here is only a rule's search for its level.
+_SCALE_FALL = 2.0**10
+
 # On some batches, rounding flips a ReLU that matters. So a routine check believes a moderate error
-# only if it stands out from the run's usual ones, and if the next batch has one too.
+# only if it stands out from the run's usual ones, and comes back in the next batches.
 _MODERATE = 0.25
 _ERROR_GROWTH = 10.0
+_SECOND_LOOKS = 2
 
 _LEAST_GAIN = 3.0  # Short of coming close, `full_range` has to divide the error by this.
 
@@ -39,12 +43,14 @@ class Checker:
         self._wait = 0  # Steps until the next check.
         self._misses = 0  # Checks in a row that showed nothing.
         self._has_measured = False
+        self._has_told_of_repeating = False
         self._pieces = 1  # Of each micro-batch, for the last check to fit in memory.
         self._harmless_distance = 0.0
         self._harmless_peak = 0.0
+        self._checked_scale = 0.0
         self._usual_error = 0.0
         self._is_routine = False  # Whether only the passing of time has made the check due.
-        self._is_in_doubt = False  # Whether the last check found a moderate error.
+        self._looks_left = 0  # In which a moderate error that was just found has to come back.
 
     def is_due(self) -> bool:
         """Count a step or a call, and say whether it is to be checked."""
@@ -55,6 +61,11 @@ class Checker:
         """The model or its data have changed, so check the next step or call."""
         self._wait = 0
         self._is_routine = False
+
+    def note_scale(self, scale: float) -> None:
+        """A scale that has collapsed may leave little of the gradients, so check the next step."""
+        if scale < self._checked_scale / _SCALE_FALL:
+            self._wait = 0
 
     def measure(
         self, call: RepeatableCall, scale: float = 1.0, pieces: int = 1, number: int = 0
@@ -70,8 +81,12 @@ class Checker:
         pieces = max(pieces, self._pieces)
         found = measuring.measure(call, scale, pieces, may_be_rough=self._has_measured)
         self._pieces = found.pieces
+        self._checked_scale = min(scale, _HIGH_SCALE)
         self._wait = INTERVAL - number % INTERVAL
-        if found.gap is not None or not found.is_float16:
+        if found.unrepeatable and not self._has_told_of_repeating:
+            self._has_told_of_repeating = True
+            messages.announce(f"{found.unrepeatable} {_UNCHECKED}")
+        if found.gap is not None or not found.is_float16 or found.unrepeatable:
             self._has_measured = True
             self._misses = 0
             return found
@@ -91,20 +106,25 @@ class Checker:
         if gap.error <= CLOSE:
             self._harmless_distance = gap.distance
         may_be_chance = self._is_routine and gap.error < _MODERATE
-        was_in_doubt = self._is_in_doubt
+        looks_left = self._looks_left
         self._is_routine = True
-        self._is_in_doubt = False
+        self._looks_left = 0
         if self._is_near_limit(gap):
             return True
         stands_out = gap.error > min(_ERROR_GROWTH * self._usual_error, IMPRECISE)
         if not self._is_far(gap) or (may_be_chance and not stands_out):
             self._usual_error = max(self._usual_error, gap.error)
+            self._look_again(looks_left - 1)
             return False
-        if may_be_chance and not was_in_doubt:
-            self._is_in_doubt = True
-            self._wait = 0
+        if may_be_chance and not looks_left:
+            self._look_again(_SECOND_LOOKS)
             return False
         return True
+
+    def _look_again(self, looks: int) -> None:
+        if looks > 0:
+            self._looks_left = looks
+            self._wait = 0
 
     def _is_far(self, gap: Gap) -> bool:
         return gap.error > CLOSE and gap.distance > _DISTANCE_GROWTH * self._harmless_distance

@@ -1,5 +1,7 @@
 """Tells a run that is blowing up from a model that has outgrown float16."""
 
+import math
+
 from halfstep.step.repeatable import RepeatableCall
 
 # Large data makes only the loss grow, and a long run only the weights. A diverging run does both.
@@ -13,12 +15,18 @@ class Divergence:
     def __init__(self) -> None:
         self._first_loss: float | None = None
         self._first_weight = 0.0
+        self.is_suspected = False
 
     def note_start(self, call: RepeatableCall, loss: float | None) -> None:
         """Give the size of float32's loss at a check. Only the first counts."""
         if self._first_loss is None and loss is not None:
             self._first_loss = loss
             self._first_weight = _largest_weight(call)
+
+    def note_loss(self, call: RepeatableCall, loss: float) -> None:
+        """Give the size of a step's loss. That of a bad batch says nothing."""
+        if math.isfinite(loss):
+            self.is_suspected = self.evidence(call, loss) is not None
 
     def evidence(self, call: RepeatableCall, loss: float | None) -> str | None:
         """What shows that the run is diverging, if it is. All ranks give the same `loss`."""

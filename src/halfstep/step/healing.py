@@ -58,6 +58,11 @@ class Healer:
         self._checker.check_next()
         self._divergence = Divergence()
 
+    @property
+    def seems_to_diverge(self) -> bool:
+        """Going by the latest step. Then an evaluation that fails is no reason to repair."""
+        return self._divergence.is_suspected
+
     def step(self, step: RepeatableStep, advice: Advice) -> StepResult:
         """Train on the step's batch, unless float32 cannot either."""
         healed_before = self.healed_steps
@@ -74,6 +79,9 @@ class Healer:
             if not result.applied:
                 result = _with_scaler_logs(self._recover_or_undo(step, advice) or result, step)
         self.healed_steps = min(self.healed_steps, healed_before + 1)
+        self._checker.note_scale(float(result.logs["loss_scale"]))
+        if step.is_alone:
+            self._divergence.note_loss(step, abs(float(result.logs.get("loss", 0.0))))
         return result._replace(logs=result.logs | {HEALED_STEPS: self.healed_steps})
 
     def _check(self, step: RepeatableStep) -> None:

@@ -15,6 +15,7 @@ from halfstep.step.messages import describe_error
 from halfstep.step.repeatable import RepeatableCall, in_pieces
 
 _LOWER_SCALE_BY = 32.0
+_LOWEST_SCALE = 2.0**-24  # A retry may go far below 1, and be applied there with little left.
 
 
 class Gap(NamedTuple):
@@ -34,6 +35,7 @@ class Measurement(NamedTuple):
     error: str | None = None  # What kept the reference from being run.
     is_float16: bool = True
     lacks_memory: bool = False  # Whether that is the `error`.
+    unrepeatable: str | None = None  # Why a pass could not be taken back, and so none was made.
 
 
 def measure(
@@ -47,6 +49,9 @@ def measure(
         pieces: Into how many to split each micro-batch at first.
         may_be_rough: Whether one micro-batch will do, and `full_range` where float32 is slow.
     """
+    unrepeatable = next(filter(None, call.gather(call.why_unrepeatable())), None)
+    if unrepeatable:
+        return Measurement(unrepeatable=unrepeatable)
     try:
         own = _within_memory(call, scale, pieces, may_be_rough)
     except NotFloat16Error:
@@ -115,9 +120,9 @@ def _in_float16(
             return None
         if not any(call.gather(half.gradients_broken)):
             return half
-        if scale <= 1:
+        if scale <= _LOWEST_SCALE:
             return None
-        scale = max(scale / _LOWER_SCALE_BY, 1.0)
+        scale /= _LOWER_SCALE_BY
 
 
 def _gap(full: Trace, half: Trace) -> Gap:

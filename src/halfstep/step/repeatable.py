@@ -57,6 +57,10 @@ class RepeatableCall(abc.ABC):
         """The one that the model would have after `full_range`."""
         return self.plan() | ALL_RESCALED
 
+    def why_unrepeatable(self) -> str | None:
+        """A sentence, if a pass is known to use up something that cannot be put back."""
+        return None
+
     def advice_on_repair(self) -> str:
         """What the user has to do for the present plan to reach evaluation, if anything."""
         return ""

@@ -5,7 +5,7 @@ import enum
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from halfstep.step import examination
 from halfstep.step.engine import Batch, StepResult, scaler_logs
 from halfstep.step.healing import HEALED_STEPS
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _stock
+from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _stock, _turns
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
 from halfstep.torch._others import OtherModels
@@ -120,8 +120,14 @@ class Guard:
             self.recording = Recording(scope, repeats)
         recorded = self.recording.begin_pass(batch, run)
         self.phase = Phase.IN_PASS
-        self._own_pass.enter_context(_own_passes.marked())
+        self._own_pass.enter_context(self._own_passes_of(model))
         return recorded
+
+    @contextlib.contextmanager
+    def _own_passes_of(self, model: nn.Module) -> Iterator[None]:
+        turn = _turns.of(model).taken() if self.options.heal else contextlib.nullcontext()
+        with turn, _own_passes.marked():
+            yield
 
     def _check_once(self, model: nn.Module, optimizer: Optimizer) -> None:
         if optimizer not in self._checked:
@@ -209,7 +215,7 @@ class Guard:
         has_lost_loss = self.options.heal and step.find_lost_losses()
         if losses or has_lost_loss:
             self.scaler.store.scale_on(self.recording.scope.main_device)
-            with _own_passes.marked():
+            with self._own_passes_of(self.recording.scope.model):
                 result = self.supervisor.run(step)
             self._step = step
         else:
@@ -231,7 +237,7 @@ class Guard:
         if about_no_loss:
             self._tell_of_no_loss(about_no_loss)
         if step is not None:
-            self.watch.count_step()
+            self.watch.count_step(self.supervisor.healer.seems_to_diverge)
             self.supervisor.report(step)
 
     def abandon_step(self) -> None:

@@ -28,6 +28,15 @@ def bare(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, _WRAPPERS) else model
 
 
+def root(model: nn.Module) -> nn.Module:
+    """The module whose path is the root's: the model without any of its wrappers."""
+    inner = bare(model)
+    for name, child in inner.named_children():
+        if name in _compat.WRAPPED_MODULES:
+            return root(child)
+    return inner
+
+
 def all_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Every module by its path, which is the same with or without the wrappers of PyTorch."""
     return {path_of(name): module for name, module in bare(model).named_modules()}

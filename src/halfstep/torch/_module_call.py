@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -14,6 +15,7 @@ from halfstep.diagnosis.trace import Batch, Probe, Trace
 from halfstep.step.calls import Answer, AnsweringCall
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _batches, _compat, _layers, _precision, _treated, _users_state
+from halfstep.torch._attributes import AttributeSnapshot
 from halfstep.torch._moments import Moment, Scope, bookmark_batch
 from halfstep.torch._probe import ModelProbe, floats_in_result
 from halfstep.torch._repeatable import in_float32
@@ -38,23 +40,39 @@ class Callee:
     has_autocast: bool
 
 
+@dataclasses.dataclass
+class Habits:
+    """What earlier calls of a module, in one mode, have shown.
+
+    Attributes:
+        may_change_model: If not, only the module's own attributes are put back, and no others.
+        has_masks: Whether its results hold -inf in float32 too, as scores may on purpose.
+    """
+
+    may_change_model: bool = True
+    has_masks: bool = False
+
+
 class ModuleCall(AnsweringCall):
     """One call, with its arguments.
 
     Args:
         callee: What is called.
         batch: The positional arguments and the keywords. They may hold a cache that the call fills.
-        may_change_model: If not, only the arguments and the random state are put back.
+        habits: Those of the callee. They are kept up to date.
     """
 
-    def __init__(self, callee: Callee, batch: Batch, may_change_model: bool) -> None:
+    def __init__(self, callee: Callee, batch: Batch, habits: Habits) -> None:
         self.batch = batch
         self._callee = callee
         self._scope = callee.scope
-        self._start = Moment(self._scope) if may_change_model else None
+        self._habits = habits
+        self._start = Moment(self._scope) if habits.may_change_model else None
         self._restores = [bookmark_batch(batch), arrays.bookmark_randomness(self._scope.devices)]
         self._functions: list[object] = []
-        if self._start is not None:
+        if self._start is None:
+            self._restores.append(AttributeSnapshot([callee.module]).restore)
+        else:
             self._functions = _users_state.functions_of(self._scope.modules, ())
             self._restores += [self._start.restore, _users_state.bookmark(self._functions)]
         self._after_error: list[Undo] = []
@@ -62,14 +80,24 @@ class ModuleCall(AnsweringCall):
             self.doubt_of_inputs = _OUTSIDE_THE_CALL
 
     def attempt(self, float32: bool = False) -> Answer:
+        result = self._run(float32)
+        lowest, highest = _ends_of(result)
+        if not math.isfinite(highest) or float32 or self._habits.has_masks or lowest > -math.inf:
+            return Answer(result, math.isfinite(highest))
+        self.rewind()
+        on_purpose = _count_minus_inf(self._run(float32=True))
+        self._habits.has_masks = on_purpose >= _count_minus_inf(result)
+        self.rewind()
+        return Answer(self._run(float32=False), self._habits.has_masks)
+
+    def _run(self, float32: bool) -> object:
         args, kwargs = self.batch
         try:
             with in_float32(self._scope.model) if float32 else contextlib.nullcontext():
-                result = self._callee.run(*args, **kwargs)
+                return self._callee.run(*args, **kwargs)
         except Exception:  # It is raised again.
             self._after_error = self._after_error or self._bookmark()
             raise
-        return Answer(result, _is_finite(result))
 
     def rewind(self) -> None:
         for restore in self._restores:
@@ -85,8 +113,11 @@ class ModuleCall(AnsweringCall):
         for restore in self._after_error:
             restore()
 
-    def may_have_changed_model(self) -> bool:
-        """Afterwards: whether a call like this one needs more put back than its arguments."""
+    def note_habits(self) -> None:
+        """Afterwards: learn how much a call like this one needs put back."""
+        self._habits.may_change_model = self._may_have_changed_model()
+
+    def _may_have_changed_model(self) -> bool:
         if self._start is None:
             return False
         has_hooks = any(_compat.hooks_of(module) for module in self._scope.modules)
@@ -101,6 +132,10 @@ class ModuleCall(AnsweringCall):
         if not _treated.can_run_twice(self.batch):
             raise IndivisibleBatchError("A call that is given a cache cannot be split.")
         return [part for part, _ in _batches.split(self.batch, pieces)]
+
+    def why_unrepeatable(self) -> str | None:
+        functions = _users_state.functions_of(self._scope.modules, ())
+        return _users_state.about_iterators((), functions, [self._callee.module])
 
     def probe(self) -> Probe:
         return _CallProbe(self._callee)
@@ -143,11 +178,24 @@ class _CallProbe(ModelProbe):
         """Each module stays in the mode that the user chose."""
 
 
-def _is_finite(result: object) -> bool:
-    """Only the greatest value is asked, since scores hold -inf on purpose. Waits on the device."""
-    tensors = [x.detach() for x in floats_in_result(result) if x.numel() and _compat.is_dense(x)]
-    greatest = [x.max() if x.itemsize > 1 else x.float().max() for x in tensors if not x.is_meta]
-    if not greatest:
-        return True
-    on_one_device = [value.to(greatest[0].device, torch.float32) for value in greatest]
-    return bool(torch.stack(on_one_device).isfinite().all())
+def _measurable_in(result: object) -> list[Tensor]:
+    dense = [x.detach() for x in floats_in_result(result) if _compat.is_dense(x)]
+    return [x if x.itemsize > 1 else x.float() for x in dense if x.numel() and not x.is_meta]
+
+
+def _ends_of(result: object) -> tuple[float, float]:
+    """Its least value, and a greatest one that is finite only if each tensor's is. It waits."""
+    ends = [torch.stack(x.aminmax()).float() for x in _measurable_in(result)]
+    if not ends:
+        return 0.0, 0.0
+    lows, highs = torch.stack([each.to(ends[0].device) for each in ends]).cpu().unbind(1)
+    return lows.min().item(), highs.abs().max().item()
+
+
+def _count_minus_inf(result: object) -> int:
+    return sum(int(x.isneginf().sum()) for x in _measurable_in(result))
+
+
+def can_be_repeated(batch: Batch) -> bool:
+    """Whether a call with these arguments uses none of them up."""
+    return _users_state.about_iterators(batch, [], ()) is None

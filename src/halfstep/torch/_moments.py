@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from halfstep import _randomness
 from halfstep._arrays import torch as arrays
+from halfstep.integrations import bitsandbytes
 from halfstep.step.engine import Batch
 from halfstep.torch import _batches, _compat, _copies, _optimizers, _reach
 from halfstep.torch._attributes import AttributeSnapshot, Edit
@@ -76,9 +79,15 @@ class Scope:
     def attributes(self, whole: bool = False) -> AttributeSnapshot:
         """The Python state, which a skipped step changes once, as an applied one does."""
         others = [owner for owner in self.owners if not isinstance(owner, nn.Module)]
-        # DDP's attributes say whether to sync gradients, which each attempt decides for itself.
-        modules = [each for each in self.modules if not isinstance(each, DistributedDataParallel)]
+        classes: list[type] = list(map(type, self.modules))
+        modules = itertools.compress(self.modules, map(_is_put_back, classes))
         return AttributeSnapshot([*modules, *others], whole=whole)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_put_back(cls: type) -> bool:
+    """DDP's attributes say whether to sync gradients, which each attempt decides for itself."""
+    return not (issubclass(cls, DistributedDataParallel) or bitsandbytes.keeps_its_own_state(cls))
 
 
 class Moment:
@@ -141,10 +150,12 @@ def _has_cudnn_dropout(scope: Scope) -> bool:
 
 
 def bookmark_batch(*batches: Batch) -> Callable[[], None]:
-    """Return a function that gives batches back the keys, items and values that they have now."""
+    """Return a function that gives batches back their present keys, items, values and draws."""
     containers = AttributeSnapshot(batches=batches)
     found = {id(x): x for x in (*_batches.arrays_in(batches), *containers.arrays)}
     restores: list[Callable[[], None]] = [containers.restore]
+    if containers.generators:
+        restores.append(_randomness.bookmark_only(containers.generators))
     for array in found.values():
         if isinstance(array, np.ndarray):
             restores.append(functools.partial(_restore_array, array, array.copy()))

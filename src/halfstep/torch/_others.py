@@ -113,7 +113,7 @@ def _attribute_names(owners: Iterable[object]) -> dict[int, str]:
 def _apart_from(model: nn.Module, candidates: list[nn.Module]) -> Iterator[nn.Module]:
     """The models among the candidates, or beside the model in one that wraps it."""
     own = set(model.modules())
-    root = _layers.all_modules(model)[ROOT]
+    root = _layers.root(model)
     for candidate in map(_layers.bare, candidates):
         if candidate in own or not _is_a_model(candidate):
             continue

@@ -16,7 +16,17 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import FLOAT16_MAX, Range
 from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace, Weight, names_a_statistic
 from halfstep.integrations import bitsandbytes, offloading
-from halfstep.torch import _compat, _layers, _operations, _peaks, _precision, _treated, _widening
+from halfstep.torch import (
+    _compat,
+    _layers,
+    _operations,
+    _peaks,
+    _precision,
+    _treated,
+    _turns,
+    _widening,
+)
+from halfstep.torch._attributes import AttributeSnapshot
 from halfstep.torch._batches import arrays_in, map_arrays
 from halfstep.torch._carried import ModelSnapshot
 from halfstep.torch._engine import graph_of, loss_and_logs
@@ -166,6 +176,8 @@ class ModelProbe(Probe):
     ) -> Iterator[contextlib.ExitStack]:
         """The model in that mode and precision. What a pass disturbs is put back afterwards."""
         with contextlib.ExitStack() as undo:
+            for member in self._models.members.values():
+                undo.enter_context(_turns.of(member).taken())
             for module in (model, *self._met):
                 undo.callback(ModelSnapshot(module).restore)
             undo.callback(_compat.reshard, model)
@@ -240,7 +252,7 @@ class ModelProbe(Probe):
         def enter(path: str, _: nn.Module, args: tuple[object, ...], kwargs: object) -> None:
             taps.record(trace.enter(path), (args, kwargs))
             only = args[0] if len(args) == 1 and not kwargs else None
-            if isinstance(only, Tensor) and only.is_floating_point():
+            if isinstance(only, Tensor) and only.is_floating_point() and not only.is_nested:
                 self._latest_inputs[path] = _InputSpec(only.shape, only.dtype, only.device)
 
         @_treated.untreated
@@ -333,9 +345,18 @@ def _outputs_of(model: nn.Module, inputs: Batch) -> list[Tensor]:
 
 
 def floats_in_result(result: object) -> list[Tensor]:
-    """Distributions, as a VAE's encoder returns them, hold their tensors as attributes."""
-    opened = map_arrays(lambda x: x if isinstance(x, Tensor) else vars(x), result, _is_distribution)
-    return floats_in(opened)
+    """Its floating-point tensors or, if it has none, its objects' tensors and its floats."""
+
+    def opened(x: object) -> object:
+        """A distribution, as a VAE's encoder returns it, holds its tensors as attributes."""
+        return vars(x) if _is_distribution(x) else x
+
+    found = floats_in(map_arrays(opened, result, _is_distribution))
+    if found:
+        return found
+    numbers = [x for x in arrays_in(result, lambda x: type(x) is float) if type(x) is float]
+    held = floats_in(AttributeSnapshot(batches=[result]).arrays)
+    return [*held, torch.tensor(numbers)] if numbers else held
 
 
 def _is_distribution(x: object) -> bool:

@@ -132,6 +132,10 @@ class TorchStep(RepeatableStep):
             if (current | plan).treatments != current.treatments:
                 _precision.apply(self._subject.model, plan)
 
+    def why_unrepeatable(self) -> str | None:
+        owners = [self._subject.model, *self._scope.owners]
+        return _users_state.about_iterators(self.batch, self._quiet, owners)
+
     def can_go_on_after(self, error: Exception) -> bool:
         return self._is_in_pass
 

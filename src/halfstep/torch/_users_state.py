@@ -6,15 +6,17 @@ A check runs them on a batch on which nothing has failed, so it must leave no ma
 import contextlib
 import functools
 import inspect
+import io
 import site
 import sysconfig
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 
+from halfstep.step.engine import Batch
 from halfstep.step.repeatable import Undo
-from halfstep.torch import _compat, _reach
+from halfstep.torch import _batches, _compat, _reach
 from halfstep.torch._attributes import AttributeSnapshot
 
 _LIBRARY_FOLDERS = (
@@ -34,6 +36,28 @@ def functions_of(modules: Iterable[nn.Module], others: Iterable[object]) -> list
     methods = [getattr(cls, name, None) for cls in classes for name in _METHODS]
     hooks = [hook for module in modules for hook in _compat.hooks_of(module)]
     return [each for each in (*methods, *hooks, *others) if callable(each) and _is_users(each)]
+
+
+def about_iterators(batch: Batch, functions: list[object], owners: Iterable[object]) -> str | None:
+    """A sentence, if the batch holds an iterator, or those functions call `next` on one."""
+    candidates = _batches.arrays_in(batch, is_leaf=_is_iterator)
+    tables = [getattr(owner, "__dict__", {}) for owner in owners]
+    for code in (code for function in functions for code in _reach.code_of(function)):
+        names = code.__code__.co_names
+        if "next" in names:
+            candidates += _reach.named_by(code)
+            candidates += [table[name] for table in tables for name in names if name in table]
+    found = next(filter(_is_iterator, candidates), None)
+    if found is None:
+        return None
+    return (
+        f"The model or its loss takes items from an iterator, a {type(found).__name__}, which a "
+        "check would use up. So no check is made, until you take those items beforehand."
+    )
+
+
+def _is_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def bookmark(functions: list[object]) -> Undo:

@@ -6,6 +6,7 @@ before a sampler or a metric can see its result.
 
 import contextlib
 import contextvars
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,18 +16,25 @@ from torch import nn
 
 from halfstep import _patching
 from halfstep._arrays import torch as arrays
+from halfstep._text import printable
 from halfstep.diagnosis.trace import ROOT
 from halfstep.integrations import bitsandbytes, offloading, torchmetrics
 from halfstep.step.calls import CallHealer
-from halfstep.step.checking import INTERVAL
 from halfstep.step.messages import Messages
-from halfstep.torch import _compat, _layers, _lockstep, _own_passes
+from halfstep.torch import _compat, _layers, _lockstep, _own_passes, _turns
 from halfstep.torch._copies import MutationCache
-from halfstep.torch._module_call import Callee, ModuleCall
+from halfstep.torch._module_call import Callee, Habits, ModuleCall, can_be_repeated
 from halfstep.torch._moments import Scope
 from halfstep.torch._others import Models
 
 _TITLE = "Inference"
+_GIVEN_AN_ITERATOR = (
+    "A call of the model is given an iterator, so halfstep cannot make it again, and does not "
+    "heal it. Pass a list instead."
+)
+
+_FREE_CHECKS = 5
+_STEPS_FOR_A_CHECK = 100
 
 
 class Wrapping(NamedTuple):
@@ -46,7 +54,6 @@ class Watch:
         self._doors = weakref.WeakKeyDictionary[nn.Module, _Door]()
         self._told = Messages()
         self._asked: list[int] = []
-        self._steps = 0
 
     def over(self, model: nn.Module, owners: Sequence[object]) -> None:
         """Watch the model and the owners' models. It costs little to say so again."""
@@ -55,27 +62,28 @@ class Watch:
         if asked == self._asked and (self._is_watching(bare) or _compat.is_fully_sharded(bare)):
             return
         self._asked = asked
-        for member in Models(model, owners).members.values():
+        for path, member in Models(model, owners).members.items():
             if any(map(_compat.is_fully_sharded, member.modules())):
                 continue  # No rank can run it alone.
+            title = _TITLE if path == ROOT else f"{_TITLE} of {printable(path)}"
             for module in _entrances(member):
                 if not self._is_watching(module):
-                    self._doors[module] = _Door(module, _layers.bare(member), self._told)
+                    self._doors[module] = _Door(module, _layers.bare(member), title, self._told)
 
     def _is_watching(self, module: nn.Module) -> bool:
         """Compiling it in place takes the door away, and so does the watch of a later run."""
         return module in self._doors and vars(module).get(_compat.WHOLE_CALL) is self._doors[module]
 
     def check_next(self) -> None:
-        """Compare the next call of each with float32."""
+        """A loop begins. Compare the next call of each with float32, and look for new parts."""
+        self._asked = []
         for door in self._doors.values():
             door.check_next()
 
-    def count_step(self) -> None:
-        """Training changes the weights, so a check is due after as many steps as calls."""
-        self._steps += 1
-        if self._steps % INTERVAL == 0:
-            self.check_next()
+    def count_step(self, seems_to_diverge: bool) -> None:
+        """A training step has changed the weights."""
+        for door in self._doors.values():
+            door.count_step(seems_to_diverge)
 
     def end(self) -> None:
         """Leave the models as they were, but for their repairs."""
@@ -87,7 +95,7 @@ class Watch:
 def _entrances(model: nn.Module) -> list[nn.Module]:
     """The model, each pretrained one in it, and their children that have weights."""
     bare = _layers.bare(model)
-    root = _layers.all_modules(bare)[ROOT]
+    root = _layers.root(model)
     pretrained = [module for module in bare.modules() if hasattr(type(module), "save_pretrained")]
     found: list[nn.Module] = [model] if isinstance(model, nn.DataParallel) else []
     found += [bare, root, *pretrained]
@@ -107,17 +115,20 @@ def _children_with_weights(module: nn.Module) -> Iterator[nn.Module]:
 class _Door:
     """Stands in for the calls of one module. It keeps neither that nor the model alive."""
 
-    def __init__(self, module: nn.Module, model: nn.Module, told: Messages) -> None:
+    def __init__(self, module: nn.Module, model: nn.Module, title: str, told: Messages) -> None:
         self._module = weakref.ref(module)
         self._model = weakref.ref(model)
         earlier = vars(module).get(_compat.WHOLE_CALL)
         if isinstance(earlier, _Door):
             earlier.remove()
         self._compiled: Callable[..., object] | None = vars(module).get(_compat.WHOLE_CALL)
-        self._healer = CallHealer(_TITLE, told)
+        self._healer = CallHealer(title, told)
         self._cache = MutationCache()
-        self._may_change_model = True
-        self._needs_other_ranks: dict[bool, bool] = {}  # By whether it is in training mode.
+        self._turn = _turns.of(model)
+        self._follows_a_step = False
+        self._credit = _FREE_CHECKS * _STEPS_FOR_A_CHECK  # In steps and calls.
+        self._habits: dict[bool, Habits] = {}  # By whether it is in training mode.
+        self._needs_other_ranks: dict[bool, bool] = {}  # Likewise.
         _compat.keep_from_replicas(_Door)
         vars(module)[_compat.WHOLE_CALL] = self
 
@@ -140,7 +151,21 @@ class _Door:
     def check_next(self) -> None:
         """Compare the next call with float32."""
         self._healer.check_next()
-        self._may_change_model = True
+        self._habits.clear()
+
+    def count_step(self, seems_to_diverge: bool) -> None:
+        """The next call may be the first of an evaluation."""
+        self._healer.is_run_diverging = seems_to_diverge
+        self._follows_a_step = True
+        self._credit += 1
+
+    def _count_call(self) -> None:
+        """Check the first call after training, unless the two alternate too often for that."""
+        self._credit += 1
+        if self._follows_a_step and self._credit >= _STEPS_FOR_A_CHECK:
+            self._credit -= _STEPS_FOR_A_CHECK
+            self.check_next()
+        self._follows_a_step = False
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or _own_passes.is_inside():
@@ -148,9 +173,10 @@ class _Door:
         module = self._module()
         assert module is not None
         with _own_passes.marked():
-            if not _compat.is_running_code_as_written():
+            if not _compat.is_running_code_as_written() or self._turn.may_be_waiting_for(module):
                 return self._run(*args, **kwargs)
-            return self._run_outermost(module, (args, kwargs))
+            with self._turn.taken(module):
+                return self._run_outermost(module, (args, kwargs))
 
     def _run(self, /, *args: object, **kwargs: object) -> object:
         if self._compiled is not None:
@@ -160,11 +186,18 @@ class _Door:
     def _run_outermost(
         self, module: nn.Module, batch: tuple[tuple[object, ...], dict[str, object]]
     ) -> object:
-        model = self._model() or module
+        model = self._model()
+        if model is None:  # Only this part of it is left.
+            model = module
         wrapping = WRAPPING.get()
         has_autocast = _has_autocast(module, wrapping)
-        if self._needs_other_ranks.get(module.training) or not (has_autocast or _is_half(module)):
+        is_float16 = has_autocast or _is_half(module)
+        if self._needs_other_ranks.get(module.training) or not is_float16:
             return self._run(*batch[0], **batch[1])
+        if not can_be_repeated(batch):
+            warnings.warn(_GIVEN_AN_ITERATOR, RuntimeWarning, stacklevel=1)
+            return self._run(*batch[0], **batch[1])
+        self._count_call()
         block = _patching.Liftable(contextlib.nullcontext) if wrapping is None else wrapping.block
 
         def run(*args: object, **kwargs: object) -> object:
@@ -175,9 +208,9 @@ class _Door:
         scope = Scope(model, weights, self._cache, owns_all_gradients=False)
         callee = Callee(module, scope, run, has_autocast)
         with block.lifted():  # A repair has to go underneath the wrapper.
-            call = ModuleCall(callee, batch, self._may_change_model or module.training)
+            call = ModuleCall(callee, batch, self._habits.setdefault(module.training, Habits()))
             result = self._heal(call, module.training)
-            self._may_change_model = call.may_have_changed_model()
+            call.note_habits()
         return result
 
     def _heal(self, call: ModuleCall, is_in_training_mode: bool) -> object:
