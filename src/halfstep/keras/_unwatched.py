@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis import ranges
 from halfstep.diagnosis.ranges import Outline
-from halfstep.keras import _policies
+from halfstep.keras import _compat, _policies
 from halfstep.keras._backends import autodiff, control, gradients, products
 from halfstep.keras._backends.base import Function
 from halfstep.keras._computations import Computation
@@ -35,7 +36,7 @@ class _OnDevice(NamedTuple):
 
     losses: list[Tensor]  # One, or none.
     outputs: list[Tensor]
-    outlines: dict[int, tuple[Tensor, ...]]  # By the place of the variable.
+    outlines: dict[int, Tensor]  # By the place of the variable.
     peak: Tensor
 
 
@@ -65,14 +66,14 @@ class UnwatchedPasses:
             self._functions[training, key] = self._compile(training, setting)
         found = self._functions[training, key](batch, ops.convert_to_tensor(scale, "float32"))
 
-        parts = [part for outline in found.outlines.values() for part in outline]
-        fetched = iter(autodiff.meter.to_host((found.peak, *found.losses, *parts)))
+        on_device = (found.peak, *found.losses, *found.outlines.values())
+        fetched = iter(autodiff.meter.to_host(on_device))
         peak = float(next(fetched))
         loss = float(next(fetched)) if found.losses else None
-        outlines = []
-        for place, outline in found.outlines.items():
-            results = [next(fetched) for _ in outline]
-            outlines.append((Outline.of(results), self._variables[place]))
+        outlines = [
+            (_unpacked(packed), self._variables[place])
+            for place, packed in zip(found.outlines, fetched, strict=True)
+        ]
         return Summary(loss, found.outputs, outlines, peak)
 
     def _forget_if_variables_changed(self) -> None:
@@ -84,7 +85,6 @@ class UnwatchedPasses:
             self._functions = {}
 
     def _compile(self, training: bool, setting: Setting) -> Callable[[Batch, Tensor], _OnDevice]:
-        meter = autodiff.meter
         places = {id(variable): place for place, variable in enumerate(self._variables)}
 
         def summarize(batch: Batch, scale: Tensor) -> _OnDevice:
@@ -95,7 +95,7 @@ class UnwatchedPasses:
             for gradient, variable in result.gradients:
                 if gradient is not None and id(variable) in places and 0 not in variable.shape:
                     whole = _with_shape(gradients.dense(gradient), variable)
-                    outlines[places[id(variable)]] = ranges.outline(meter.xp, meter.flat(whole))
+                    outlines[places[id(variable)]] = _packed_outline(whole)
             # Those from inside a loop or a rematerialized layer have no value out here.
             peaks = [peak for peak in watcher.peaks if control.reaches(peak, scale)]
             peak = ops.max(ops.stack([ops.zeros_like(scale), *peaks]))
@@ -103,6 +103,18 @@ class UnwatchedPasses:
             return _OnDevice(losses, result.outputs, outlines, peak)
 
         return autodiff.compiled(summarize, self._computation.model, self._variables)
+
+
+def _packed_outline(gradient: Tensor) -> Tensor:
+    """`ranges.outline` in one vector, since the host pays for each array that it fetches."""
+    meter = autodiff.meter
+    low, high, squares, nonzero, sample = ranges.outline(meter.xp, meter.flat(gradient))
+    totals = ops.stack([low, high, squares, ops.cast(nonzero, _compat.dtype_of(sample))])
+    return ops.concatenate([totals, sample])
+
+
+def _unpacked(packed: np.ndarray) -> Outline:
+    return Outline.of([*packed[:4], packed[4:]])
 
 
 def _with_shape(gradient: Tensor, variable: keras.Variable) -> Tensor:
