@@ -105,8 +105,9 @@ class _Generation(InferenceCall):
             # A mask may be -inf, but not on every token.
             is_finite = ops.all(logits < np.inf) & ops.all(ops.max(logits, axis=-1) > -np.inf)
             self._flag.assign(ops.where(is_finite, self._flag, ops.ones_like(self._flag)))
-            if not self._has_failed and not control.is_symbolic(logits):
-                # PyTorch's samplers raise on NaN, and the tokens that led to it would be lost.
+            # A sampler may raise on NaN, and the tokens that led to it would be lost. Later
+            # attempts may raise, but a compiled function also serves the first of other calls.
+            if not self._has_failed or control.is_symbolic(logits):
                 logits = ops.where(is_finite, logits, ops.zeros_like(logits))
             return logits, *rest
 
