@@ -19,6 +19,7 @@ ENVIRONMENT = os.environ | {
         [*(str(ROOT / folder) for folder in ("src", ".", "tests")), os.getenv("PYTHONPATH", "")]
     ),
     "HF_HUB_OFFLINE": "1",
+    "COLUMNS": "60",  # pytest ends a line of dots only when it is full.
     "TF_CPP_MIN_LOG_LEVEL": "2",
     # The lanes share the card.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -36,6 +37,19 @@ PROBES = {
 MODEL_LIBRARIES = {"accelerate", "bitsandbytes", "diffusers", "lightning", "peft", "transformers"}
 MODEL_LIBRARIES |= {"equinox", "flax"}
 
+# More tests of PyTorch, with the libraries that they import.
+ON_TORCH = {
+    "accelerator": [],
+    "checks": [],
+    "healing_errors": [],
+    "other_models": [],
+    "inference": ["lightning", "transformers"],
+    "lightning": ["lightning"],
+    "transformers": ["transformers", "peft"],
+    "trl": ["trl"],
+    "two_devices": ["transformers"],
+}
+
 # Large enough to keep a card busy, and small enough for a T4 to hold every case at once.
 SHAPE = ["--layers", "4", "--width", "768", "--tokens", "256", "--batch", "16", "--burst", "10"]
 
@@ -51,10 +65,15 @@ def pytest_runtest_call():
         raise
 
 
-def python(*arguments, **variables):
-    command, env = [sys.executable, *arguments], ENVIRONMENT | variables
+def run_lane(name, *arguments, **variables):
+    """Run Python, and print each line as it comes, after the lane's name. Return the status."""
+    command = [sys.executable, "-u", *arguments]
     merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.run(command, cwd=ROOT, env=env, text=True, **merged)
+    environment = ENVIRONMENT | variables
+    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **merged) as process:
+        for line in process.stdout:
+            print(f"{name}: {line}", end="", flush=True)
+    return process.returncode
 
 
 def device_of(framework):
@@ -76,7 +95,11 @@ def lanes(frameworks):
     plain, diagnosis = ["-m", "not keras and not slow"], Path("tests/diagnosis")
     if "torch" in frameworks:
         files = [*diagnosis.glob("test_torch*.py"), *rescaling_tests("on_torch")]
-        files.append("tests/on_torch/test_accelerator.py")
+        for name, libraries in ON_TORCH.items():
+            if all(map(find_spec, libraries)):
+                files.append(f"tests/on_torch/test_{name}.py")
+            else:
+                print(f"test_{name}.py needs {' and '.join(libraries)}, and is left out.")
         yield "torch", [*plain, "-k", "torch", "tests/contract", *files]
     if "jax" in frameworks and find_spec("optax"):
         has_models = find_spec("flax") and find_spec("equinox")
@@ -93,9 +116,8 @@ def lanes(frameworks):
 def passes(name, arguments):
     # The tests hold float32 to float64, and TF32 has only float16's ten bits.
     variables = {"KERAS_BACKEND": name.removeprefix("keras-"), "NVIDIA_TF32_OVERRIDE": "0"}
-    result = python("-m", "pytest", "-qrfEs", "-p", "on_accelerator", *arguments, **variables)
-    print(f"\n{name}\n{result.stdout}", end="", flush=True)
-    return result.returncode == 0
+    options = ["-qrfEs", "-p", "on_accelerator"]
+    return run_lane(name, "-m", "pytest", *options, *arguments, **variables) == 0
 
 
 def main():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.problem import assert_same_bits
 from support.torch_device import DEVICE
+from support.versions import needs_a_known_device
 from torch import nn
 
 from halfstep import diagnose, repair
@@ -284,6 +285,7 @@ def test_several_batches_and_wrong_use():
         diagnose(model, (x, y), lambda m, b: m(b[0]))
 
 
+@needs_a_known_device("recurrent kernels")
 def test_no_false_alarm_from_a_long_recurrence_or_unusual_parts():
     class Recurrent(nn.Module):
         def __init__(self):

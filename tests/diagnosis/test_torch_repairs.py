@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from support.torch_device import DEVICE
+from support.versions import needs_a_known_device
 from support.zoo import on_torch as zoo
 from torch import nn
 
@@ -44,7 +45,10 @@ def pickled(model):
         lambda m: m.half().float(),
         lambda m: nn.DataParallel(m),
         lambda m: torch.compile(m, backend="aot_eager", fullgraph=True),
-        lambda m: torch.compile(m.half(), backend="aot_eager", fullgraph=True),
+        pytest.param(
+            lambda m: torch.compile(m.half(), backend="aot_eager", fullgraph=True),
+            marks=needs_a_known_device("an autocast state that the compiler can read"),
+        ),
         torch.autocast(DEVICE, torch.float16)(lambda m: torch.export.export(m, (X,)).module()),
     ],
     ids=["copy", "pickle", "half", "to", "back", "parallel", "compile", "half compile", "export"],
@@ -130,6 +134,7 @@ class TestTransformers:
                 assert self.works(model)
                 assert self.works(model.merge_and_unload())
 
+    @needs_a_known_device("support in Transformers' pipelines")
     def test_the_plan_travels_through_save_pretrained(self, tmp_path):
         import transformers
 

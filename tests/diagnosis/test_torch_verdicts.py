@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.torch_device import DEVICE
 from support.torch_range import stored_bytes
+from support.versions import needs_a_known_device
 from support.zoo import on_torch as zoo
 from support.zoo.truth import BROKEN, REPAIRED, SEEN, UNSEEN
 from torch import nn
@@ -206,6 +207,7 @@ def test_a_batch_of_two_dicts_and_a_loss_inside_an_output():
         diagnose(overflowing(), X, X)
 
 
+@needs_a_known_device("generators of its own")
 def test_every_generator_is_replayed_and_put_back():
     class Noisy(nn.Module):
         def __init__(self):

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from support.torch_device import DEVICE
+from support.versions import needs_a_known_device
 from torch import nn
 
 import halfstep
@@ -69,6 +70,7 @@ def test_a_clean_step_never_drains_the_queue():
     assert scaler.status().applied_steps == 13
 
 
+@needs_a_known_device("recurrent kernels")
 def test_a_retry_has_the_same_dropout_inside_an_lstm():
     """cuDNN draws these masks from a generator of its own."""
     torch.manual_seed(0)

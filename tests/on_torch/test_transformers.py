@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from support import messages
+from support.versions import needs_a_known_device
 from support.zoo import on_torch as zoo
 
 import halfstep
@@ -87,6 +88,7 @@ def test_a_run_that_is_all_nan_says_so_and_stalls_with_the_layers_name(tmp_path)
     assert halfstep.diagnose(trainer, max_batches=1).culprits == ["model.layers.1.mlp"]
 
 
+@needs_a_known_device("support in safetensors")
 def test_lora_on_a_half_base_heals_resumes_and_saves_its_plan(tmp_path):
     def run(folder, resume=None):
         settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2}

@@ -7,6 +7,7 @@ import trl
 from support import messages
 from support.on_transformers import QUIET
 from support.tiny_language import make_llama, make_tokenizer, sentences
+from support.torch_device import DEVICE
 
 import halfstep
 from halfstep.transformers import prepare
@@ -20,7 +21,7 @@ SETTINGS = QUIET | {
     "optim": "sgd",
     "learning_rate": 1e-2,
     "bf16": False,
-    "use_cpu": True,
+    "use_cpu": DEVICE == "cpu",
 }
 ALWAYS_RETRIED = halfstep.Adaptive(2.0**30)
 
@@ -50,7 +51,7 @@ def preferences(folder, broken=False):
 
 
 def weights(trainer):
-    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach().cpu()
 
 
 def update(trainer):

@@ -29,7 +29,7 @@ def make_trainer(cls, model, batches, folder, optimizer, scheduler=None, **setti
     """By default it runs one epoch, at a constant rate, with no clipping."""
     defaults = {"num_train_epochs": 1, "max_grad_norm": 0.0, "logging_steps": 1}
     arguments = transformers.TrainingArguments(folder, **QUIET | defaults | settings)
-    if scheduler is None:
+    if scheduler is None and optimizer is not None:
         scheduler = transformers.get_constant_schedule(optimizer)
     trainer = cls(model, arguments, train_dataset=batches, optimizers=(optimizer, scheduler))
     trainer.remove_callback(transformers.PrinterCallback)

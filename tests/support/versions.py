@@ -1,4 +1,4 @@
-"""Marks for what a framework itself cannot do at the oldest version that halfstep runs on."""
+"""Marks for what a framework itself cannot do: at an old version, or on an unusual device."""
 
 from importlib.metadata import version
 
@@ -17,3 +17,10 @@ def needs(package, least, reason):
 READS_FIXTURES = needs("keras", "3.16", "Keras cannot load what a later Keras wrote")
 
 COUNTS_STORAGE_USERS = needs("torch", "2.8", "a build for CPUs cannot count a storage's users")
+
+
+def needs_a_known_device(for_what):
+    """For what PyTorch or a library does not have on a device that a plugin has added."""
+    from support.torch_device import DEVICE
+
+    return pytest.mark.skipif(DEVICE not in ("cpu", "cuda"), reason=f"{DEVICE} lacks {for_what}")

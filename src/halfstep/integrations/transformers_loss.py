@@ -80,4 +80,6 @@ def loss_of(trainer: Any, model: nn.Module, *args: object, **kwargs: object) -> 
     """A diagnosis runs all of a loss under autocast. Training has it only in `forward`."""
     device = _compat.autocast_device(model)
     with torch.autocast(device, enabled=False), MixedPrecision().on(trainer.accelerator, model):
-        return trainer.compute_loss(model, *args, **kwargs)
+        loss = trainer.compute_loss(model, *args, **kwargs)
+    # For `DataParallel`, the trainer gives a count of tokens to each device, and takes the mean.
+    return loss.mean() if trainer.args.n_gpu > 1 else loss
