@@ -17,6 +17,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # `make test` runs two processes at once.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("USE_TORCH", "1")  # Transformers 4 would import TensorFlow, and need Keras 2.
 if Path(sys.prefix, "conda-meta").is_dir():  # conda-forge's PyTorch needs this to compile.
     os.environ.setdefault("CONDA_PREFIX", sys.prefix)
 

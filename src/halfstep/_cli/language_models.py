@@ -15,6 +15,7 @@ from halfstep import _patching
 from halfstep._cli import texts
 from halfstep._cli.errors import TOO_LARGE, BadInput, blaming
 from halfstep._text import listed
+from halfstep.integrations import transformers as internals
 
 _MASK_EVERY = 7  # Tokens. That is near the 15% on which such models are trained.
 _POSITIONS_SPARED = 2  # RoBERTa begins to count them at 2.
@@ -71,10 +72,8 @@ def _load_config(name: str) -> transformers.PretrainedConfig:
                 f"{name} brings code of its own, which this command does not run. If you trust "
                 "it, load it in Python and call halfstep.diagnose there"
             )
-        # A config can name a kernel on the Hub as its attention, which would be code too.
-        config = transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=False, attn_implementation=None
-        )
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    internals.forget_choice_of_attention(config)
     config.dtype = None  # So that the stored weights decide.
     config.use_cache = False
     return config

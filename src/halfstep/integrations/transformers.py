@@ -37,6 +37,17 @@ def config_of(module: nn.Module) -> Any:
     return config if hasattr(config, "to_json_string") else None
 
 
+def forget_choice_of_attention(config: Any) -> None:
+    """A config's file can name a kernel on the Hub, which would be downloaded and run."""
+    config._attn_implementation = None
+    vars(config).pop("attn_implementation", None)
+    vars(config).pop("_attn_implementation", None)
+    config._attn_implementation_internal = None
+    for part in vars(config).values():
+        if hasattr(part, "to_json_string"):
+            forget_choice_of_attention(part)
+
+
 def prepare_inputs(trainer: Any, batch: object, cls: Any = None) -> Any:
     """Make a batch ready for `compute_loss`, as the trainer's own class does, or as `cls` does."""
     return (cls or type(trainer))._prepare_inputs(trainer, batch)
