@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 import halfstep
 
-FLOPS = {torch.float16: 65e12, torch.float32: 8.1e12}
+# A T4 has no units for bfloat16, so at best it multiplies that as fast as float32.
+FLOPS = {torch.float16: 65e12, torch.float32: 8.1e12, torch.bfloat16: 8.1e12}
 BYTES_PER_SECOND = 320e9
 LAUNCH_SECONDS = 5e-6
 
@@ -120,6 +121,7 @@ CASES = {
     "`up_proj` and `down_proj` rescaled": Case(torch.float16, True, _rescaled),
     "`full_range`": Case(torch.float16, False, halfstep.full_range),
     "`up_proj` and `down_proj` in float32": Case(torch.float16, True, _in_float32),
+    "bfloat16, emulated": Case(torch.bfloat16, True, lambda model: model),
     "float32": Case(torch.float32, False, lambda model: model),
 }
 
@@ -140,7 +142,8 @@ def build(case: Case, **sizes: int) -> nn.Module:
 def step(case: Case, model: nn.Module, ids: Tensor) -> None:
     """A forward and a backward pass."""
     masks = dict.fromkeys(["full_attention", "sliding_attention"])  # None means causal.
-    with torch.autocast(ids.device.type, torch.float16, case.autocast):
+    narrow = torch.bfloat16 if case.base_dtype == torch.bfloat16 else torch.float16
+    with torch.autocast(ids.device.type, narrow, case.autocast):
         hidden = model(ids, attention_mask=masks, use_cache=False).last_hidden_state
     hidden.float().square().mean().backward()
     model.zero_grad()

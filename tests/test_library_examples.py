@@ -82,7 +82,8 @@ def test_an_image_pipeline_gives_float32s_image_in_place_of_a_black_one(diffusio
     def image_in(dtype):
         pipeline = diffusers.DiffusionPipeline.from_pretrained(diffusion_model, torch_dtype=dtype)
         seeded = torch.Generator().manual_seed(0)
-        return np.array(pipeline("d e", num_inference_steps=2, generator=seeded).images[0], int)
+        noise = torch.randn(1, 4, 8, 8, generator=seeded, dtype=torch.float16).to(dtype)
+        return np.array(pipeline("d e", num_inference_steps=2, latents=noise).images[0], int)
 
     assert not image_in(torch.float16).any()
     example("image_pipeline").main(diffusion_model, "d e", str(tmp_path / "image.png"), "2")

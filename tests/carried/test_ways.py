@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.versions import needs
+from support.versions import OFFLOADS_ON_A_CPU, needs
 from support.ways import COLUMNS, cells
 
 MANUAL = Path(__file__).parents[2] / "docs/saving.md"
@@ -22,7 +22,8 @@ GROUPS = {
     "on_keras_hub": ("keras-hub", [pytest.mark.keras, pytest.mark.costly]),
 }
 MARKS_OF_ROWS = {
-    "`torch.export.save`": [needs("torch", "2.7", "it cannot save autocast before it")]
+    "`torch.export.save`": [needs("torch", "2.7", "it cannot save autocast before it")],
+    "Offloading": [OFFLOADS_ON_A_CPU],
 }
 OPTIONAL = {"on_keras_hub": "keras_hub"}
 

@@ -18,7 +18,7 @@ from support.torch_range import (
     overflowing,
     stored_bytes,
 )
-from support.versions import COUNTS_STORAGE_USERS
+from support.versions import COUNTS_STORAGE_USERS, OFFLOADS_ON_A_CPU, needs
 from support.zoo import on_torch as zoo
 from support.zoo.truth import REPAIRED, UNSEEN
 
@@ -111,6 +111,7 @@ def test_adapters_that_are_added_afterwards_and_then_merged():
     assert distance(model.merge_and_unload()(**batch()).logits, expected) < REPAIRED
 
 
+@needs("transformers", "5", "its experts are separate linear layers before it")
 def test_a_mixture_of_experts():
     def build():
         torch.manual_seed(0)
@@ -178,6 +179,7 @@ def test_a_quantized_model_is_diagnosed_with_no_loss_however_its_codes_are_store
     assert torch.equal(model(ids).logits, before)
 
 
+@needs("peft", "0.18", "its own DoRA differs between the two storages before it")
 def test_dora_unpacks_codes_that_are_stored_as_floats():
     import peft
 
@@ -353,6 +355,7 @@ def test_a_diffusers_pipeline():
 
 
 @pytest.mark.parametrize("treated_first", [True, False])
+@OFFLOADS_ON_A_CPU
 def test_diffusers_offloading_by_groups(treated_first):
     def build():
         torch.manual_seed(0)

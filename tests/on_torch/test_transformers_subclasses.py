@@ -206,7 +206,7 @@ def test_training_bfloat16_weights_gives_a_warning_with_the_fix(tmp_path):
 
     make_llama().bfloat16().save_pretrained(tmp_path / "base")
     load = transformers.AutoModelForCausalLM.from_pretrained
-    [message] = told(load(tmp_path / "base"))
+    [message] = told(load(tmp_path / "base", dtype="auto"))
     assert "float32" in message
     assert told(load(tmp_path / "base", dtype=torch.float32)) == []
 

@@ -16,6 +16,8 @@ def needs(package, least, reason):
 
 READS_FIXTURES = needs("keras", "3.16", "Keras cannot load what a later Keras wrote")
 
+OFFLOADS_ON_A_CPU = needs("diffusers", "0.40", "its offloading by groups needs an accelerator")
+
 COUNTS_STORAGE_USERS = needs("torch", "2.8", "a build for CPUs cannot count a storage's users")
 
 
