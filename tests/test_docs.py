@@ -1,6 +1,7 @@
 """Runs the Python blocks of every page, top to bottom, and the examples."""
 
 import importlib
+import inspect
 import os
 import re
 import runpy
@@ -15,9 +16,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- backend: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)
 MARKS = {
-    "README": [pytest.mark.keras, pytest.mark.costly("tensorflow", "torch")],
     "keras": [pytest.mark.keras, pytest.mark.costly],
-    **dict.fromkeys(("jax", "jax-loops", "lightning", "transformers"), pytest.mark.costly),
+    **dict.fromkeys(("jax", "lightning", "transformers"), pytest.mark.costly),
 }
 
 
@@ -69,10 +69,25 @@ def test_links_lead_somewhere(page):
     ],
 )
 def test_the_reference_lists_just_the_public_names(name):
-    section = (ROOT / "docs/api.md").read_text().split(f"## `{name}`\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/api.md").read_text().split(f"\n## `{name}`\n")[1].split("\n#")[0]
     assert set(re.findall(r"^\| `(\w+)", section, re.MULTILINE)) == set(
         importlib.import_module(name).__all__
     )
+
+
+@pytest.mark.parametrize(
+    "front_end", ["", ".jax", ".keras", ".lightning", ".torch", ".transformers"]
+)
+def test_the_reference_gives_each_argument(front_end):
+    module = importlib.import_module(f"halfstep{front_end}")
+    page = (ROOT / "docs/api.md").read_text()
+    section = page.split(f"\n## `{module.__name__}`\n")[1].split("\n## ")[0]
+    words = set(re.findall(r"\w+", section))
+    for name in module.__all__:
+        value = getattr(module, name)
+        if not (inspect.isclass(value) and issubclass(value, Exception)):
+            arguments = {word for word in inspect.signature(value).parameters if word[0] != "_"}
+            assert arguments - {"kwargs"} <= words, name
 
 
 @pytest.mark.slow
