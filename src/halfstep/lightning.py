@@ -39,6 +39,8 @@ _Method = Callable[..., Any]
 
 _STOCK_PLUGIN = "MixedPrecision"  # A checkpoint files a plugin's state so.
 
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
 lightning_checkpoints.install()
 
 
@@ -100,6 +102,8 @@ class Precision(Plugin):
         for loop in internals.evaluation_loops(module.trainer):
             self._override(loop, "run", self._evaluate)
             self._override(loop, internals.name_of_step_in(loop), self._evaluate_batch)
+        for name in _STEPS:
+            self._override(module.trainer.strategy, name, self._step_of_strategy)
         if module.trainer.state.fn != "fit":
             return model, optimizers, lr_schedulers
         self._refuse_what_cannot_be_guarded(module, optimizers)
@@ -150,9 +154,20 @@ class Precision(Plugin):
             "out; halfstep.diagnose and halfstep.repair can mend the model before training."
         )
 
+    def _step_of_strategy(self, step: _Method, *args: object, **kwargs: object) -> object:
+        """Under DDP, Lightning reaches a step through a call of the module. That runs only once."""
+        assert self._module is not None
+        if self._module.trainer.strategy.model is self._module:
+            return step(*args, **kwargs)
+        with self._guard.watch.letting_in(self._module):
+            return step(*args, **kwargs)
+
     def _evaluate(self, run: _Method) -> object:
         """Stands in for a loop of validation, testing or prediction."""
+        assert self._module is not None
         results = run()
+        if self._module.trainer.world_size > 1:  # One rank may test alone, with a new trainer.
+            self._guard.end_evaluation(self._module, self._module.device)
         if not self._has_told_of_evaluation:
             self._has_told_of_evaluation = _tell_of_broken_loss(results)
         return results

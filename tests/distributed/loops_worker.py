@@ -32,6 +32,7 @@ class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
+        self.validated = 0
         self.net = torch.nn.Sequential(
             torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 1)
         )
@@ -42,6 +43,10 @@ class Module(lightning.LightningModule):
     def training_step(self, batch):
         self.log("loss", loss := self(batch)["loss"], sync_dist=True)
         return loss
+
+    def validation_step(self, batch):
+        self.validated += 1
+        self.log("val_loss", self(batch)["loss"], sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -83,6 +88,29 @@ def with_lightning(half):
     trainer.fit(model := Module(), torch.utils.data.DataLoader(X[rank::2], None))
     return model, half and plugins[1].status()
 
+
+def validation(half):
+    """Only the validation data overflows, and only on rank 1."""
+    plugins = [LightningEnvironment(), *[halfstep.lightning.Precision(heal=True)] * half]
+    trainer = lightning.Trainer(
+        max_epochs=2,
+        plugins=plugins,
+        strategy="ddp",
+        devices=2,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+    )
+    loaders = [torch.utils.data.DataLoader(data, None) for data in (X[rank:2:2], X[rank::2])]
+    trainer.fit(model := Module(), *loaders)
+    assert model.validated == 8
+    return trainer.callback_metrics["val_loss"].item(), halfstep.plan_of(model).layers
+
+
+(expected_loss, _), (loss, layers) = validation(False), validation(True)
+assert abs(loss - expected_loss) < 0.01 * expected_loss
+assert layers, "This rank's checkpoint would lack the repair."
 
 results = {}
 for train in (with_transformers, with_lightning):

@@ -82,7 +82,9 @@ class TrainerHooks(ScalerView):
 
     def _evaluation_loop(self, loop: _Method, *args: object, **kwargs: object) -> object:
         self.guard.watch.check_next()
-        return loop(*args, **kwargs)
+        output = loop(*args, **kwargs)
+        self.guard.end_evaluation(self._trainer.model, self._trainer.args.device)
+        return output
 
     def _load_from_checkpoint(
         self, load: _Method, resume_from_checkpoint: str, *args: object, **kwargs: object

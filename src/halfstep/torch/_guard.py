@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -28,7 +29,7 @@ from halfstep.torch._moments import Scope
 from halfstep.torch._others import OtherModels
 from halfstep.torch._recorded_step import RecordedStep, in_float32_after, redo_in_float32_if_failed
 from halfstep.torch._recording import RecordedPass, Recording
-from halfstep.torch._repeatable import Subject
+from halfstep.torch._repeatable import Subject, share_plans
 from halfstep.torch._scaler import Scaler
 from halfstep.torch._watch import Watch
 
@@ -151,6 +152,11 @@ class Guard:
         """With `heal`, heal the calls of these models that are outside the training passes."""
         if self._others is not None:
             self.watch.over(model, [*owners, *self._others.seen()])
+
+    def end_evaluation(self, model: nn.Module, device: torch.device) -> None:
+        """All ranks have come to the end of a loop, and a checkpoint may follow."""
+        if self.options.heal:
+            share_plans(model, self.scaler.group, device)
 
     def plan(self) -> Plan:
         """That of the latest model."""

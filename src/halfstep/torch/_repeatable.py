@@ -64,6 +64,16 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def share_plans(model: nn.Module, ranks: arrays.Group, device: torch.device) -> None:
+    """Each rank heals its own evaluation, and all have to examine and save the same model."""
+    if arrays.world_size(ranks) == 1:
+        return
+    for plan in arrays.gather(_precision.current_plan(model), ranks, device):
+        current = _precision.current_plan(model)
+        if (current | plan).treatments != current.treatments:
+            _precision.apply(model, plan)
+
+
 class TorchStep(RepeatableStep):
     """One update of one optimizer."""
 
@@ -108,7 +118,7 @@ class TorchStep(RepeatableStep):
 
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
-        self._share_plans()
+        share_plans(self._subject.model, self._scaler.ranks, self._device)
         scope = self._scope
         self._quiet = _users_state.functions_of(
             scope.modules, [self._subject.loss_fn, *scope.owners]
@@ -122,15 +132,6 @@ class TorchStep(RepeatableStep):
     def _rewound(self) -> contextlib.AbstractContextManager[None]:
         """A block in which all is as it was before the step's first pass."""
         return contextlib.nullcontext()
-
-    def _share_plans(self) -> None:
-        """Each rank heals its own evaluation, and all have to examine and save the same model."""
-        if self.is_alone:
-            return
-        for plan in self.gather(_precision.current_plan(self._subject.model)):
-            current = _precision.current_plan(self._subject.model)
-            if (current | plan).treatments != current.treatments:
-                _precision.apply(self._subject.model, plan)
 
     def why_unrepeatable(self) -> str | None:
         owners = [self._subject.model, *self._scope.owners]

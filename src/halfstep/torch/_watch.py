@@ -85,6 +85,18 @@ class Watch:
         for door in self._doors.values():
             door.count_step(seems_to_diverge)
 
+    @contextlib.contextmanager
+    def letting_in(self, module: nn.Module) -> Iterator[None]:
+        """A block whose first call of the module is no call of the model, but only holds some."""
+        door = self._doors.get(module)
+        if door is not None:
+            door.is_open = True
+        try:
+            yield
+        finally:
+            if door is not None:
+                door.is_open = False
+
     def end(self) -> None:
         """Leave the models as they were, but for their repairs."""
         for door in self._doors.values():
@@ -125,6 +137,7 @@ class _Door:
         self._healer = CallHealer(title, told)
         self._cache = MutationCache()
         self._turn = _turns.of(model)
+        self.is_open = False  # For one call.
         self._follows_a_step = False
         self._credit = _FREE_CHECKS * _STEPS_FOR_A_CHECK  # In steps and calls.
         self._habits: dict[bool, Habits] = {}  # By whether it is in training mode.
@@ -169,6 +182,9 @@ class _Door:
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or _own_passes.is_inside():
+            return self._run(*args, **kwargs)
+        if self.is_open:
+            self.is_open = False
             return self._run(*args, **kwargs)
         module = self._module()
         assert module is not None
