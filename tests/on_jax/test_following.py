@@ -1,12 +1,27 @@
 """`repair(function, trainer)`: evaluation, prediction and generation that heal."""
 
+import collections
+import dataclasses
+import types
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
-from support.jax_healing import PARAMS, Linen, X, assert_close, loss_fn, mse, network, told
+from support.jax_healing import (
+    PARAMS,
+    Linen,
+    X,
+    assert_close,
+    loss_fn,
+    mse,
+    network,
+    normalized,
+    told,
+)
 
 from halfstep import full_range, plan_of, repair
 from halfstep.jax import Trainer, autocast
@@ -139,6 +154,170 @@ def test_under_jit_it_has_the_plan_and_says_that_it_cannot_heal():
     predict = jax.jit(repair(network, repair(start(), ["up"])))
     with pytest.warns(RuntimeWarning, match="cannot heal. It compiles itself"):
         assert_close(predict(PARAMS, LARGE), network(PARAMS, LARGE))
+
+
+def by_hand(params, x, dtype="float16"):
+    """Its norm gives zeros on inputs of 1e3, and no product overflows."""
+    hidden = normalized(x.astype(dtype) @ params["up"].astype(dtype))
+    return (hidden @ params["head"].astype(dtype)).astype("float32")
+
+
+@pytest.mark.parametrize("finish", [jnp.asarray, lambda y: y.argmax(-1)], ids=["float", "integer"])
+def test_an_overflow_outside_products_is_healed_between_checks(finish):
+    def function(params, x, dtype="float16"):
+        return finish(by_hand(params, x, dtype))
+
+    assert not function(PARAMS, X * 1e3).any()
+    predict = repair(function, start())
+    results, [_] = told(lambda x: predict(PARAMS, x), [X, X * 1e3])
+    assert_close(results[1], function(PARAMS, X * 1e3, "float32"))
+
+
+def test_a_harmless_overflow_changes_no_result_and_is_looked_into_once():
+    passes = []
+
+    def gate(params, x):
+        jax.debug.callback(lambda: passes.append(None))
+        hidden = x.astype("float16") @ params["up"].astype("float16")
+        return 1 / (1 + jnp.exp(-hidden))
+
+    predict = repair(gate, start())
+    told(lambda x: predict(PARAMS, x), [X / 100, X * 3, X * 3])
+    passes.clear()
+    result = predict(PARAMS, X * 3)
+    assert len(passes) == 1
+    assert_close(result, jax.nn.sigmoid(X * 3 @ PARAMS["up"]))
+
+
+def test_the_first_call_after_more_training_is_checked():
+    def scores(params, x, dtype="float16"):
+        hidden = x.astype(dtype) @ params["up"].astype(dtype)
+        return (hidden * hidden).astype("float32") / jnp.mean(x * x)
+
+    tiny = X * 1e-5
+    assert np.mean(scores(PARAMS, tiny) == 0) > 0.5
+    trainer = start()
+    predict = repair(scores, trainer)
+    predict(PARAMS, X)
+    trainer.step(X)
+    [result], [_] = told(lambda x: predict(PARAMS, x), [tiny])
+    assert_close(result, scores(PARAMS, tiny, "float32"))
+
+
+def test_calls_that_alternate_with_steps_are_not_all_checked():
+    passes = []
+
+    def counted(params, x):
+        jax.debug.callback(lambda: passes.append(None))
+        return network(params, x)
+
+    trainer = start()
+    predict = repair(counted, trainer)
+    for _ in range(40):
+        trainer.step(X)
+        predict(trainer.params, X)
+    assert len(passes) <= 40 + 2 * 6
+
+
+def test_minus_inf_that_float32_lacks_is_healed_and_a_mask_is_not():
+    def penalties(params, x, dtype="float16"):
+        hidden = x.astype(dtype) @ params["up"].astype(dtype)
+        return (jnp.abs(hidden) * -100).astype("float32")
+
+    assert 0 < np.isneginf(penalties(PARAMS, X * 100)).sum() < X.size
+    predict = repair(penalties, start())
+    results, [_] = told(lambda x: predict(PARAMS, x), [X, X * 100])
+    assert_close(results[1], penalties(PARAMS, X * 100, "float32"))
+
+    masked = repair(lambda p, x: jnp.where(x > 0, network(p, x), -jnp.inf), start())
+    _, said = told(lambda x: masked(PARAMS, x), [X, X])
+    assert (said, plan_of(masked).layers) == ([], ())
+
+
+@pytest.mark.parametrize("first_row", [0, 1], ids=["returned", "left out"])
+def test_a_bad_row_does_not_spoil_the_others(first_row):
+    def function(params, x):
+        return network(params, x)[first_row:]
+
+    x = np.concatenate([X[:1] * np.nan, LARGE[1:]])
+    predict = repair(function, start())
+    [result], _ = told(lambda x: predict(PARAMS, x), [x])
+    assert_close(result[-7:], network(PARAMS, LARGE[1:]))
+    assert bool(plan_of(predict).layers) == bool(first_row)
+
+
+def test_evaluation_changes_no_layer_of_a_run_that_diverges():
+    def linear(params, x):
+        return x @ params["up"] @ params["head"]
+
+    trainer = Trainer(
+        lambda p, x: mse(linear(p, x)), PARAMS, optax.sgd(0.3), dtype=jnp.float16, heal=True
+    )
+    predict = repair(linear, trainer)
+    told(trainer.step, [X] * 3)
+    assert not np.isfinite(autocast(linear)(trainer.params, X)).all()
+    [result], [message] = told(lambda x: predict(trainer.params, x), [X])
+    assert_close(result, linear(trainer.params, X))
+    assert "seems to be diverging" in message
+    assert plan_of(predict).layers == ()
+
+
+def test_threads_that_fail_at_once_share_one_heal():
+    predict = repair(network, start())
+
+    def in_threads(x):
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(predict, [PARAMS] * 4, [x] * 4))
+
+    [results], [_] = told(in_threads, [LARGE])
+    assert_close(results, [network(PARAMS, LARGE)] * 4)
+    assert plan_of(predict).rescaled_layers == ("up/dot_general",)
+
+
+@pytest.mark.parametrize("heal", [False, True])
+def test_a_function_that_reads_the_trainers_weights_gets_the_current_ones(heal):
+    trainer = Trainer(loss_fn, PARAMS, optax.sgd(1.0), dtype=jnp.float16, heal=heal)
+    predict = repair(lambda x: network(trainer.params, x), trainer)
+    with pytest.warns(RuntimeWarning, match="Pass them as arguments"):
+        predict(X)
+    trainer.step(X)
+    assert_close(predict(X), network(trainer.params, X))
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: object
+
+
+@pytest.mark.parametrize("record", [Record, types.SimpleNamespace, collections.UserDict])
+def test_arrays_outside_pytrees_are_refused(record):
+    with pytest.raises(TypeError, match=r"be given its arrays in pytrees.*register_dataclass"):
+        repair(lambda params, batch: params, start())(PARAMS, record(x=X))
+    with pytest.raises(TypeError, match=r"return its arrays in pytrees.*register_dataclass"):
+        repair(lambda params, x: record(x=network(params, x)), start())(PARAMS, X)
+
+
+def test_a_record_of_settings_is_static():
+    predict = repair(lambda params, x, settings: network(params, x) * settings.x, start())
+    assert_close(predict(PARAMS, X, Record(2)), 2 * network(PARAMS, X))
+
+
+@pytest.mark.filterwarnings("ignore:Python iterable type")
+def test_an_iterator_is_refused_before_it_is_used_up():
+    batches = iter([X, LARGE])
+    total = repair(lambda params, batches: sum(loss_fn(params, x) for x in batches), start())
+    with pytest.raises(TypeError, match="Pass a list"):
+        total(PARAMS, batches)
+    assert len(list(batches)) == 2
+
+
+def test_weights_that_are_given_to_the_trainer_are_checked_at_the_next_step():
+    trainer = Trainer(lambda p, x: mse(by_hand(p, x)), PARAMS, optax.sgd(1e-3), heal=True)
+    trainer.step(X)
+    large = PARAMS | {"up": PARAMS["up"] * 1e3}
+    trainer.params = large
+    [logs], [_] = told(trainer.step, [X])
+    assert_close(logs["loss"], loss_fn(large, X))
 
 
 def test_what_is_no_function_is_refused():

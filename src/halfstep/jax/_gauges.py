@@ -1,4 +1,4 @@
-"""Reads one number from all the values inside a compiled function, with no trip to the host."""
+"""Takes one reading of all the values inside a compiled function, with no trip to the host."""
 
 import abc
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Gauge(Walker, abc.ABC):
 
     @abc.abstractmethod
     def readings(self, eqn: Equation, args: list[Value], results: list[Value]) -> _Arrays:
-        """The scalars that one operation gives. NaN among them is ignored."""
+        """What one operation gives, each in the shape of the reading. NaN is ignored."""
 
     def run(
         self, function: Callable[..., PyTree], args: PyTree, kwargs: PyTree
@@ -141,23 +141,41 @@ class Float16Peak(Gauge):
         if _operations.is_product(eqn):
             operands = [] if _operations.is_rescaled(eqn) else args
             return [_largest(jnp.abs(array)) for array in _in_float16([*operands, *results])]
-        if eqn.primitive.name in _NOT_GROWING or all(value.is_constant for value in args):
+        if not _may_grow(eqn, args):
             return []
         return [_largest(array) for array in _in_float16(results)]
 
 
-class BrokenProducts(Gauge):
-    """1 if any product gives NaN or inf. An `argmax` or a sampler would hide that."""
+class HiddenFailures(Gauge):
+    """Finds what an `argmax`, a clamp or a norm would hide from the result.
+
+    The reading is a pair of 0 or 1: whether a product gave NaN or inf, and whether a float16 value
+    overflowed. Outside products a -inf may be a mask, and does not count.
+    """
+
+    def __init__(self) -> None:
+        self._highest = jnp.zeros(2, jnp.float32)
 
     def readings(self, eqn: Equation, args: list[Value], results: list[Value]) -> _Arrays:
-        if not (_operations.is_product(eqn) or _operations.has_products(eqn)):
-            return []
-        floats = [
-            value.array
-            for value, each in zip(results, eqn.outvars, strict=True)
-            if _operations.is_float(each)
+        are_broken = []
+        if _operations.is_product(eqn) or _operations.has_products(eqn):
+            for value, variable in zip(results, eqn.outvars, strict=True):
+                if _operations.is_float(variable):
+                    are_broken.append(~jnp.isfinite(value.array).all())
+        have_overflowed = []
+        if _operations.is_product(eqn):
+            have_overflowed = [jnp.isinf(array).any() for array in _in_float16(results)]
+        elif _may_grow(eqn, args):
+            have_overflowed = [(array == jnp.inf).any() for array in _in_float16(results)]
+        return [
+            *(jnp.array([is_broken, False]) for is_broken in are_broken),
+            *(jnp.array([False, has_overflowed]) for has_overflowed in have_overflowed),
         ]
-        return [~jnp.isfinite(array).all() for array in floats]
+
+
+def _may_grow(eqn: Equation, args: list[Value]) -> bool:
+    is_constant = all(value.is_constant for value in args)
+    return eqn.primitive.name not in _NOT_GROWING and not is_constant
 
 
 def _in_float16(values: list[Value]) -> _Arrays:

@@ -21,6 +21,7 @@ class Program:
 
     Attributes:
         has_float16: Whether any value or product in it is float16.
+        constants: The arrays that the function closes over.
     """
 
     def __init__(self, function: Callable[[PyTree], PyTree], given: Split) -> None:
@@ -29,6 +30,7 @@ class Program:
             return self._returned.release()
 
         closed = jax.make_jaxpr(of_arrays)(*given.arrays)
+        self.constants = closed.consts
         devices = _devices_of(given.arrays)
         self._passed = {
             position: constant
@@ -65,6 +67,11 @@ class Programs:
         if len(self._kept) > _MOST_KEPT:
             self._kept.popitem(last=False)
         return self._kept[key]
+
+    def close_over_any(self, tree: PyTree) -> bool:
+        """Whether any of them holds one of the tree's arrays as a constant."""
+        held = {id(each) for program in self._kept.values() for each in program.constants}
+        return bool(held) and not held.isdisjoint(map(id, jax.tree.leaves(tree)))
 
 
 def _devices_of(arrays: Sequence[jax.Array]) -> set[jax.Device]:

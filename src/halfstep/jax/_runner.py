@@ -16,6 +16,7 @@ from halfstep.core.status import StallMonitor, Status
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax import _stored
+from halfstep.jax._check_budget import CheckBudget
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
 from halfstep.jax._model import Carry, Model
 from halfstep.jax._opt_state import LossScaledState
@@ -40,7 +41,9 @@ class Runner(abc.ABC):
         self._options = options
         self._shard_slots = shard_slots
         self._supervisor = Supervisor(StallMonitor(alarms.JAX))
+        self._updates = 0  # Steps, and replacements of parts of the carry.
         self._was_given_a_plan = False  # By `repair`, or by a checkpoint.
+        self._check_budget = CheckBudget()
         self._earlier_compilations = 0  # Before the state last moved to another layout.
         self._placed: Run | None = None  # `None` while a Keras model is not built.
 
@@ -131,6 +134,8 @@ class Runner(abc.ABC):
             advice=self._advise_on_serving,
         )
         with self._supervisor.running(step) as result:
+            self._updates += 1
+            self._check_budget.earn(1)
             return {name: _as_array(value) for name, value in result.logs.items()}
 
     def status(self) -> Status:
@@ -208,6 +213,7 @@ class Runner(abc.ABC):
             typed = arrays.cast_like(part, getattr(run.carry, name))
             owned[name] = run.layout.own(typed, getattr(run.shardings, name))
         run.carry = run.carry._replace(**owned)
+        self._updates += 1
         self._supervisor.monitor.reset()
 
 

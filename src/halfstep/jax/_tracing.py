@@ -79,6 +79,11 @@ class Split:
         sharing = tuple(self._index_by_position)
         return self._structure, sharing, self._remainder.structure, others, types
 
+    @property
+    def static_leaves(self) -> list[object]:
+        """The leaves that are no arrays."""
+        return [leaf for leaf in self._remainder.leaves if leaf is not None]
+
     def release(self) -> list[jax.Array]:
         """Give up the arrays, which must not outlive their trace. `join` still works."""
         arrays = self.arrays

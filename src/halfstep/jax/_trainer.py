@@ -16,7 +16,7 @@ from halfstep.core.sam import SAM
 from halfstep.diagnosis import carrying
 from halfstep.diagnosis.plan import Plan, Treatment
 from halfstep.jax import _precision, _transform
-from halfstep.jax._following import Follower
+from halfstep.jax._following import Follower, Training
 from halfstep.jax._function_model import FunctionModel
 from halfstep.jax._layout import Layout
 from halfstep.jax._model import Carry, split_key
@@ -166,12 +166,17 @@ class Trainer(Runner):
                 "Only a JAX function or module can follow a trainer. For anything else, pass "
                 f"halfstep.plan_of(trainer). Received: a {type(function).__name__}"
             )
-        follower = Follower(self._mixing_for_followers, self._options.heal)
+        follower = Follower(self._training, self._options.heal)
         return _precision.rewritten(function, follower, "halfstep.repair(model.apply, trainer)")
 
-    def _mixing_for_followers(self) -> Mixing:
+    def _training(self) -> Training:
         mixing = self._function.mixing if self._function.autocasts else TO_TRY
-        return mixing.keeping(self._plan)
+        return Training(
+            mixing=mixing.keeping(self._plan),
+            carry=self._run.carry,
+            updates=self._updates,
+            seems_to_diverge=self._supervisor.healer.seems_to_diverge,
+        )
 
     def _advise_on_serving(self) -> str:
         plan = self._halfstep_plan()
@@ -219,3 +224,5 @@ class Trainer(Runner):
     @params.setter
     def params(self, params: PyTree) -> None:
         self._replace(params=self._function.weights.of(params))
+        if self._check_budget.spend():  # A loop may project its weights after every step.
+            self._supervisor.healer.check_next()
