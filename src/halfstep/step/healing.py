@@ -24,6 +24,10 @@ _LOWER_SCALE_BY = 16.0
 
 _FAILS_IN_FLOAT32 = "the batch was skipped, because it fails in float32 too."
 _NO_MEMORY = "the batch was skipped, because float32 runs out of memory on it."
+_APPLIED_TOO_LOW = (
+    "the batch had been applied before that repair, at a loss scale so low that it may have kept "
+    "little of its gradient. Later batches get the repair."
+)
 
 
 class Healer:
@@ -66,7 +70,8 @@ class Healer:
     def step(self, step: RepeatableStep, advice: Advice) -> StepResult:
         """Train on the step's batch, unless float32 cannot either."""
         healed_before = self.healed_steps
-        if self._checker.is_due():
+        is_checked = self._checker.is_due()
+        if is_checked:
             self._check(step)
         try:
             result = self._first_attempt(step)
@@ -78,17 +83,29 @@ class Healer:
         else:
             if not result.applied:
                 result = _with_scaler_logs(self._recover_or_undo(step, advice) or result, step)
+            elif step.was_retried_deeply and not is_checked:
+                self._check_afterwards(step)
         self.healed_steps = min(self.healed_steps, healed_before + 1)
         self._checker.note_scale(float(result.logs["loss_scale"]))
         if step.is_alone:
             self._divergence.note_loss(step, abs(float(result.logs.get("loss", 0.0))))
         return result._replace(logs=result.logs | {HEALED_STEPS: self.healed_steps})
 
-    def _check(self, step: RepeatableStep) -> None:
+    def _check_afterwards(self, step: RepeatableStep) -> None:
+        """The next batch gets the old scale back, so only this one can show what was lost."""
+        healed_before = self.healed_steps
+        self._checker.check_next()
+        self._check(step, is_applied=True)
+        if self.healed_steps > healed_before:
+            self.told.tell_once("applied too low", _APPLIED_TOO_LOW)
+
+    def _check(self, step: RepeatableStep, is_applied: bool = False) -> None:
         """Before the step is applied, repair what is wrong but finite, or is about to overflow."""
         state = step.read_state()
         with step.at_start():
             number = state.applied + state.skipped
+            if is_applied:
+                number -= 1
             found = self._checker.measure(step, state.scale, self._pieces, number)
             self._divergence.note_start(step, found.loss)
             if not self._checker.is_alarming(found.gap) or self._is_diverging(step, found.loss):

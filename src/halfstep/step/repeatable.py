@@ -98,6 +98,10 @@ class RepeatableStep(RepeatableCall):
     count = 1
     """How many updates one attempt makes. Keras can compile several into one call."""
 
+    was_retried_deeply = False
+    """Whether the last attempt went far below its scale. Set it only if the step can be examined
+    after it has been applied."""
+
     @abc.abstractmethod
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
         """Run the step program on the batch, with each micro-batch in so many pieces."""
