@@ -378,3 +378,32 @@ def test_no_check_or_heal_holds_a_float32_copy_of_a_frozen_base(dtype):
     _, pull_back = jax.vjp(lambda params: in_float32(params, X), normal(8, WIDTH))
     kept = [x.dtype for x in jax.tree.leaves(pull_back) if np.size(x) == WIDTH**2]
     assert set(kept) == {jnp.dtype(dtype)}
+
+
+def test_batches_that_now_and_then_need_a_scale_that_leaves_nothing_are_healed():
+    def direction_loss(params, x, dtype="float16"):
+        """A row of zeros has a gradient of 1e12."""
+        hidden, _ = by_hand(params, x, dtype)
+        hidden = hidden.astype("float32")
+        return mse(hidden * jax.lax.rsqrt(jnp.sum(hidden * hidden, -1, keepdims=True) + 1e-24))
+
+    padded = np.concatenate([X[:7], 0 * X[7:]])
+    trainer = start(direction_loss, dtype=None, rate=1.0)
+    _, [repaired, lost] = told(trainer.step, [X, X, padded, X, X])
+    assert repaired.startswith("Step 3: halfstep repaired the model.")
+    assert "may have kept little of its gradient" in lost
+    before = jax.tree.map(np.array, trainer.params)
+    trainer.step(padded)
+    moved = jax.tree.map(np.subtract, before, trainer.params)
+    assert_close(moved, jax.grad(direction_loss)(before, padded, "float32"))
+
+
+def test_an_outlier_that_a_lower_scale_serves_changes_no_layer():
+    def weighted_loss(params, batch):
+        x, weight = batch
+        return weight * loss_fn(params, x)
+
+    trainer = start(weighted_loss, rate=1e-9)
+    logs, said = told(trainer.step, [(X, np.float32(weight)) for weight in (1, 1, 1e6, 1)])
+    assert trainer.status().retried_steps >= 2
+    assert (said, plan_of(trainer).layers, logs[-1]["skipped_steps"]) == ([], (), 0)

@@ -5,12 +5,17 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from halfstep.core.rules import Adaptive
 from halfstep.core.state import State
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax._run import Run
 from halfstep.step.engine import Batch, StepResult
 from halfstep.step.repeatable import RepeatableStep, Undo
+
+# So many retries lower the scale by about ten bits.
+_DEEP_ADAPTIVE_RETRIES = 2
+_DEEP_CLASSIC_RETRIES = 10
 
 
 class JaxStep(RepeatableStep):
@@ -44,7 +49,13 @@ class JaxStep(RepeatableStep):
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:
         if pieces > 1:
             pieces = self._count_micro_batches(pieces) // self.options.accumulation_steps
-        return self._run.attempt(self.batch, float32, pieces)
+        if not self.options.heal:
+            return self._run.attempt(self.batch, float32, pieces)
+        earlier_retries = self._run.read_retries()
+        result = self._run.attempt(self.batch, float32, pieces)
+        deep = _DEEP_ADAPTIVE_RETRIES if isinstance(self.rule, Adaptive) else _DEEP_CLASSIC_RETRIES
+        self.was_retried_deeply = self._run.read_retries() - earlier_retries >= deep
+        return result
 
     def _count_micro_batches(self, pieces: int) -> int:
         """The fewest micro-batches that are small enough, and divide the batch."""

@@ -100,6 +100,10 @@ class Run:
         """The scaler's state, as Python numbers. Waits on the device."""
         return State(*(x.item() for x in jax.device_get(self.carry.opt_state.scaler)))
 
+    def read_retries(self) -> int:
+        """How many extra attempts the scaler has counted. Waits on the device."""
+        return int(self.carry.opt_state.scaler.retried)
+
     def write_scaler(self, state: State) -> None:
         """Replace the scaler's state."""
         scaler = self.layout.own(arrays.as_arrays(state), self.shardings.opt_state.scaler)
