@@ -219,7 +219,7 @@ def test_calls_that_alternate_with_steps_are_not_all_checked():
     assert len(passes) <= 40 + 2 * 6
 
 
-def test_minus_inf_that_float32_lacks_is_healed_and_a_mask_is_not():
+def test_minus_inf_that_float32_lacks_is_healed():
     def penalties(params, x, dtype="float16"):
         hidden = x.astype(dtype) @ params["up"].astype(dtype)
         return (jnp.abs(hidden) * -100).astype("float32")
@@ -229,7 +229,15 @@ def test_minus_inf_that_float32_lacks_is_healed_and_a_mask_is_not():
     results, [_] = told(lambda x: predict(PARAMS, x), [X, X * 100])
     assert_close(results[1], penalties(PARAMS, X * 100, "float32"))
 
-    masked = repair(lambda p, x: jnp.where(x > 0, network(p, x), -jnp.inf), start())
+
+@pytest.mark.parametrize("mask", [np.float32(-np.inf), np.float32(-1e9), np.float16(-65504)])
+def test_a_mask_that_is_minus_inf_in_float16_changes_no_layer(mask):
+    def scores(params, x):
+        hidden = x.astype("float16") @ params["up"].astype("float16")
+        return (10 * hidden + jnp.where(x > 0, 0, mask)).astype("float16")
+
+    assert np.isneginf(scores(PARAMS, X)).any()
+    masked = repair(scores, start())
     _, said = told(lambda x: masked(PARAMS, x), [X, X])
     assert (said, plan_of(masked).layers) == ([], ())
 

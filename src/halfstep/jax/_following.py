@@ -12,7 +12,9 @@ import jax.numpy as jnp
 
 from halfstep._arrays.jax import PyTree, is_traced
 from halfstep._errors import IndivisibleBatchError, is_out_of_memory
+from halfstep.diagnosis.comparison import NEAR_LIMIT
 from halfstep.diagnosis.plan import Plan
+from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.jax import _static_leaves
 from halfstep.jax._call_probe import CallProbe
 from halfstep.jax._check_budget import CheckBudget
@@ -27,6 +29,8 @@ from halfstep.jax._watcher import is_float_array
 from halfstep.step.calls import Answer, AnsweringCall, CallHealer
 from halfstep.step.engine import Batch
 from halfstep.step.repeatable import Undo
+
+_HIGHEST_WIDE_MASK = -5e8  # Code that is written for float32 adds -1e9, or less.
 
 _UNDER_A_TRANSFORMATION = (
     "A function from halfstep.repair(function, trainer) is being traced, as by jax.jit. There it "
@@ -56,7 +60,7 @@ class Follower:
         heals: Whether the trainer does.
 
     Attributes:
-        has_masks: Whether its results hold -inf in float32 too, as scores may on purpose.
+        has_masks: Whether its results are masked, so that -inf in them is on purpose.
     """
 
     def __init__(self, training: Callable[[], Training], heals: bool) -> None:
@@ -168,6 +172,7 @@ class _Outcome(NamedTuple):
     has_broken_product: jax.Array
     has_overflowed: jax.Array  # In float16, whether or not that did harm.
     minus_infs: jax.Array  # How many the result holds.
+    masks: jax.Array  # How many of its values look masked, be they finite or not.
 
 
 class _Call(AnsweringCall):
@@ -199,7 +204,7 @@ class _Call(AnsweringCall):
             return True
         reference = self._outcome(float32=True)
         if has_new_minus_infs:
-            follower.has_masks = bool(reference.minus_infs >= outcome.minus_infs)
+            follower.has_masks = bool(reference.masks >= outcome.minus_infs)
             if not follower.has_masks:
                 return False
         return bool(reference.has_broken_product or not outcome.has_broken_product)
@@ -262,13 +267,22 @@ def _gauged(mixing: Mixing, call: PyTree) -> _Outcome:
     outputs = list(filter(is_float_array, jax.tree.leaves(returned.result)))
     are_broken = [_is_broken(output) for output in outputs if output.size]
     minus_infs = [jnp.sum(output == -math.inf) for output in outputs]
+    masks = [jnp.sum(_looks_masked(output)) for output in outputs]
     return _Outcome(
         returned,
         has_broken_result=jnp.any(jnp.array(are_broken)),
         has_broken_product=reading[0] > 0,
         has_overflowed=reading[1] > 0,
         minus_infs=jnp.sum(jnp.array(minus_infs)),
+        masks=jnp.sum(jnp.array(masks)),
     )
+
+
+def _looks_masked(output: jax.Array) -> jax.Array:
+    """A score with float16's lowest value added is -inf there, and a little lower in float32."""
+    values = output.astype(jnp.float32)
+    has_float16_mask = jnp.abs(values + FLOAT16_MAX) < NEAR_LIMIT
+    return (has_float16_mask & (values <= -FLOAT16_MAX)) | (values <= _HIGHEST_WIDE_MASK)
 
 
 def _is_broken(output: jax.Array) -> jax.Array:
