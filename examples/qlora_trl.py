@@ -5,6 +5,7 @@ python examples/qlora_trl.py [model] [folder for the adapter]
 
 import sys
 
+import accelerate
 import datasets
 import peft
 import torch
@@ -24,7 +25,7 @@ def make_trainer(
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    device = accelerate.PartialState().device  # Under torchrun, each rank's own card.
     base = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype, quantization_config=quantization, device_map={"": device}
     )

@@ -39,9 +39,9 @@ def on_keras(entry: Any, batches: Iterable[Any], rate: float) -> halfstep.Plan:
     model = entry.build()
     model.compile(keras.optimizers.Adam(rate), "mse")
     halfstep.keras.prepare(model, heal=True)
+    model.evaluate(*entry.batch(SEEN[0]), verbose=0)  # One model overflows only there.
     for batch in batches:
         model.train_on_batch(*batch)
-    model.evaluate(*batch, verbose=0)
     return halfstep.plan_of(model)
 
 

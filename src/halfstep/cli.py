@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from halfstep._cli import advice, files, loading, texts
 from halfstep._cli.errors import TOO_LARGE, BadInput, blaming
 from halfstep._text import printable
 from halfstep.diagnosis.runs import Progress
+from halfstep.diagnosis.text import renderable
 
 if TYPE_CHECKING:
     import keras
@@ -118,7 +120,8 @@ def _diagnose_language_model(args: argparse.Namespace) -> int:
     """The same, for a model of Transformers."""
     _check_language_arguments(args)
     with blaming("cannot start Transformers"), _extras.frameworks_for("transformers"):
-        text = texts.read(args.text) if args.text else texts.BUILT_IN
+        built_in = (texts.BUILT_IN, texts.ABOUT_BUILT_IN)
+        text, about_the_file = texts.read(args.text) if args.text else built_in
         from halfstep._cli import language_models
     loaded = language_models.load(args.model)  # Transformers shows its own progress.
     with blaming(f"cannot use the plan that {args.model} carries"):
@@ -130,17 +133,25 @@ def _diagnose_language_model(args: argparse.Namespace) -> int:
     ):
         batches, about_the_text = language_models.batches(loaded, text, args.rows or _PASSAGES)
         report = halfstep.diagnose(model, batches, progress=progress)
-        full_range_works = not report.ok and _works_with_full_range(model, batches, progress)
-    if not args.text:
-        about_the_text += " The text is built in; --text FILE tries your own."
-    _give(report, about_the_text, args)
-    print(advice.lines_to_add(report, carries_a_plan, full_range_works))
+    left_out = language_models.what_was_left_out(loaded, report)
+    report = dataclasses.replace(report, notes=(*report.notes, *left_out))
+    fix = advice.SEE_THE_END if report.float32_layers else None
+    _give(report, about_the_text + about_the_file, args, fix)
+    full_range_works = not report.ok and _works_with_full_range(model, batches)
+    known = advice.Circumstances(carries_a_plan, full_range_works, args.json and str(args.json))
+    print(advice.lines_to_add(report, known))
     return _HEALTHY if report.ok else _FINDINGS
 
 
-def _works_with_full_range(model: object, batches: object, progress: Progress) -> bool:
-    progress("Trying full_range", None)
-    return halfstep.diagnose(halfstep.full_range(model), batches).ok
+def _works_with_full_range(model: object, batches: object) -> bool:
+    """If it cannot be tried, the report still stands."""
+    print("Trying full_range", file=sys.stderr, flush=True)
+    try:
+        with blaming("cannot try full_range", "out of memory while trying full_range"):
+            return halfstep.diagnose(halfstep.full_range(model), batches).ok
+    except BadInput as error:
+        print(f"halfstep: {printable(str(error))}", file=sys.stderr)
+        return False
 
 
 def _check_language_arguments(args: argparse.Namespace) -> None:
@@ -161,8 +172,10 @@ def _check_shared_arguments(args: argparse.Namespace, inputs: list[Path]) -> Non
         raise BadInput(f"--rows must be 1 or more, not {args.rows}")
 
 
-def _give(report: halfstep.Report, about_the_data: str, args: argparse.Namespace) -> None:
-    Console().print(report)
+def _give(
+    report: halfstep.Report, about_the_data: str, args: argparse.Namespace, fix: str | None = None
+) -> None:
+    Console().print(renderable(report, fix))
     print(printable(about_the_data), flush=True)
     if args.html:
         files.write_text(args.html, report.to_html())

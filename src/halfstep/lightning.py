@@ -167,7 +167,7 @@ class Precision(Plugin):
         assert self._module is not None
         results = run()
         if self._module.trainer.world_size > 1:  # One rank may test alone, with a new trainer.
-            self._guard.end_evaluation(self._module, self._module.device)
+            self._guard.end_evaluation(self._module, (), self._module.device)
         if not self._has_told_of_evaluation:
             self._has_told_of_evaluation = _tell_of_broken_loss(results)
         return results

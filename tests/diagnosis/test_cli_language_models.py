@@ -1,11 +1,13 @@
 """`halfstep diagnose NAME_OR_FOLDER`, on language models as Transformers saves them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support.tiny_language import make_llama, make_tokenizer
 from support.zoo import on_torch as zoo
 
@@ -63,6 +65,7 @@ def test_a_healthy_model(run, kind):
     assert (status, out.split(":")[0].split(".")[0]) == (0, "Healthy")
     assert "halfstep.transformers.prepare(trainer, heal=True)" in out
     assert "The text is built in" in out
+    assert "not tried" not in out
     assert "Pass 2: float16" in err
 
 
@@ -102,6 +105,14 @@ def test_a_bfloat16_weight_that_does_not_fit_float16_is_found(run):
     assert "Not a float16 problem" not in out
 
 
+def test_parts_that_no_text_reaches_are_named(run):
+    config = transformers.BertConfig(is_decoder=True, add_cross_attention=True, **zoo.TEXT)
+    save(transformers.BertLMHeadModel(config))
+    run("model", "--json", "report.json")
+    [note] = json.loads(Path("report.json").read_text())["notes"]
+    assert "not tried: bert.encoder.layer.0.crossattention" in note
+
+
 def test_a_plan_that_the_model_carries_is_tried_and_named(run):
     save(halfstep.full_range(make_llama(broken=True)))
     status, out, _ = run("model", "--text", "text.txt")
@@ -114,7 +125,10 @@ def test_a_plan_that_the_model_carries_is_tried_and_named(run):
 def test_text_as_people_save_it(run, encoding, line_end):
     save(make_llama())
     Path("saved.txt").write_bytes((TEXT + "\n\n").replace("\n", line_end).encode(encoding))
-    assert run("model", "--text", "saved.txt")[:2] == run("model", "--text", "text.txt")[:2]
+    status, out, _ = run("model", "--text", "saved.txt")
+    out, guesses = re.subn(" The file is not UTF-8.*", "", out)
+    assert (status, out) == run("model", "--text", "text.txt")[:2]
+    assert guesses == (encoding == "cp1252")
 
 
 def test_a_long_text_is_tried_in_passages_that_the_model_can_take(run):
@@ -157,7 +171,7 @@ def cut_short():
 
 SPOILED = {
     only_a_pickle: "safetensors",
-    an_index_that_names_a_pickle: "safetensors",
+    an_index_that_names_a_pickle: "cannot load the weights|names a pickle",
     code_of_its_own: "code of its own",
     without_a_tokenizer: "tokenizer",
     cut_short: "cannot load the weights",
@@ -165,6 +179,8 @@ SPOILED = {
     lambda: Path("model/config.json").unlink(): "no config.json",
     lambda: Path("model/adapter_config.json").write_text("{}"): "holds an adapter",
     lambda: save(zoo.tiny("ViTModel", **zoo.VIT)()): "is a vit model",
+    lambda: save(zoo.tiny("LlamaForSequenceClassification", **zoo.CAUSAL)()): "is a LlamaForSeq",
+    lambda: transformers.WhisperConfig().save_pretrained("model"): "is a whisper model",
     lambda: save(zoo.tiny("BertModel", **zoo.TEXT)()): "not a whole BertForMaskedLM",
     lambda: save(zoo.tiny("GPT2LMHeadModel", **zoo.SIZE, vocab_size=5)()): "do not belong together",
     lambda: Path("text.txt").write_text(" \n"): "holds no text",
@@ -179,7 +195,7 @@ def test_what_cannot_be_loaded_or_fed_gets_the_reason(run, spoil, reason):
     spoil()
     status, out, err = run("model", "--text", "text.txt")
     assert (status, out) == (2, "")
-    assert reason in err.splitlines()[-1]
+    assert re.search(reason, err.splitlines()[-1])
     assert not Path("ran").exists()
 
 
@@ -194,6 +210,8 @@ def test_a_config_cannot_name_a_kernel_to_download(run):
     ("args", "reason"),
     [
         (["./nowhere"], "no such folder"),
+        (["https://huggingface.co/gpt2"], "is an address"),
+        (["."], "Did you mean model?"),
         (["model/model.safetensors"], "is a file"),
         (["model", "text.txt"], "--text text.txt"),
         (["model", "--loss", "mse"], "are for Keras"),

@@ -112,6 +112,29 @@ def validation(half):
 assert abs(loss - expected_loss) < 0.01 * expected_loss
 assert layers, "This rank's checkpoint would lack the repair."
 
+
+def teacher_that_one_rank_has_repaired():
+    """Rank 0 evaluates it on large values, and then a step of rank 1 meets such values."""
+    teacher = Module().net.requires_grad_(False)
+    student = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+
+    def loss_fn(model, x):
+        return (model(x.sign()).float() - teacher(x).float()).square().mean()
+
+    optimizer = torch.optim.SGD(student.parameters(), 0.1)
+    trainer = halfstep.torch.Trainer(loss_fn, student, optimizer, heal=True)
+    trainer.step(X[rank])
+    if rank == 0:
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            teacher(X[5])
+    trainer.step(X[4 + rank])
+    assert trainer.status().skipped_steps == 0
+    assert halfstep.plan_of(teacher).layers == ("0",)
+    assert not halfstep.plan_of(student).layers
+
+
+teacher_that_one_rank_has_repaired()
+
 results = {}
 for train in (with_transformers, with_lightning):
     (full, _), (half, status) = train(False), train(True)

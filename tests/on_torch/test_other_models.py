@@ -82,6 +82,18 @@ def test_another_model_is_repaired_once_and_the_trained_one_is_left_alone(use, s
     assert not other.training
 
 
+def test_a_single_layer_is_trained_on_a_backbone_that_overflows():
+    def update(**options):
+        backbone = make_network(900.0).requires_grad_(False)
+        return train(nn.Linear(8, 8), lambda head, x: distance(head(backbone(x)), x), **options)
+
+    expected, _ = update(dtype=torch.float32)
+    with pytest.warns(RuntimeWarning, match="Forward overflow in <Sequential>.1"):
+        actual, trainer = update(rule=Fixed(64), heal=True)
+    assert (actual - expected).norm() < 0.02 * expected.norm()
+    assert not halfstep.plan_of(trainer).layers
+
+
 def test_a_teacher_is_repaired_beside_a_model_that_has_full_range():
     other = make_network(900.0, seed=1).requires_grad_(False)
     model = halfstep.full_range(make_network())

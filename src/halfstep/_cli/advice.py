@@ -1,23 +1,48 @@
-"""The lines that a user of a Transformers model should add, after a diagnosis."""
+"""The lines that a user of a Transformers model should write, after a diagnosis."""
+
+import json
+from typing import NamedTuple
 
 from halfstep.diagnosis.report import Report
 
-_TO_TRAIN = "  halfstep.transformers.prepare(trainer, heal=True)"
-_FULL_RANGE = "  model = halfstep.full_range(model)"
-_CARRIED = "  model = halfstep.repair(model)"
-_FROM_REPORT = '  model = halfstep.repair(model, "report.json")'
+SEE_THE_END = "The lines that repair it are at the end."
+
+_TO_TRAIN = [
+    "To train it in float16, add this line. Load it with dtype=torch.float32, unless you train "
+    "only adapters.",
+    "  halfstep.transformers.prepare(trainer, heal=True)",
+]
 
 
-def lines_to_add(report: Report, carries_a_plan: bool, full_range_works: bool) -> str:
-    """What to write to run the model in float16, and to train it. Each was seen to work."""
+class Circumstances(NamedTuple):
+    """What the advice depends on, besides the report."""
+
+    carries_a_plan: bool
+    full_range_works: bool  # It was seen to, for a model that needs a repair.
+    report_file: str | None
+
+
+def lines_to_add(report: Report, known: Circumstances) -> str:
+    """What to write to run the model in float16, and to train it."""
     lines = []
-    if carries_a_plan:
-        lines += ["It carries a plan, and was tried with that. After loading it, add:", _CARRIED]
-    if full_range_works:
-        lines += ["To run it in float16, add this after loading it:", _FULL_RANGE]
+    if known.carries_a_plan:
+        lines.append("It carries a plan, and was tried with that. After loading it, add:")
+        lines.append("  model = halfstep.repair(model)")
+    if known.full_range_works:
+        lines.append("To run it in float16, load it with dtype=torch.float16, and add:")
+        lines.append("  model = halfstep.full_range(model)")
     if report.float32_layers:
-        opening = "Or, for more speed," if full_range_works else "To run it in float16,"
-        lines += [f"{opening} write the plan with --json report.json, and add:", _FROM_REPORT]
-    if report.ok or report.float32_layers or full_range_works:
-        lines += ["To train it in float16, add:", _TO_TRAIN]
+        lines += _to_apply_the_plan(known)
+    if report.ok or report.float32_layers or known.full_range_works:
+        lines += _TO_TRAIN
     return "\n".join(["", *lines])
+
+
+def _to_apply_the_plan(known: Circumstances) -> list[str]:
+    opening = "To run it in float16, load it with dtype=torch.float16,"
+    if known.full_range_works:
+        opening = "Or, for more speed, load it in the same way,"
+    if known.report_file is None:
+        opening += " write its plan with --json report.json,"
+    file = json.dumps(known.report_file or "report.json")
+    return [f"{opening} and add:", f"  model = halfstep.repair(model, {file})"]

@@ -38,6 +38,8 @@ def of_language_model(name: str) -> list[Path]:
         )
     if path.is_dir():
         return [file for pattern in _FILES_OF_A_MODEL for file in path.glob(pattern)]
+    if "://" in name:
+        raise BadInput(f"{name} is an address. Give the model's name, as in google/flan-t5-small")
     if not _NAME_ON_THE_HUB.fullmatch(name):
         raise BadInput(f"{name}: no such folder")
     return []

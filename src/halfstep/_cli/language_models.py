@@ -1,7 +1,9 @@
 """Loads a Transformers language model so that it can run no code, and makes its batches."""
 
 import enum
+import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -15,7 +17,10 @@ from halfstep import _patching
 from halfstep._cli import texts
 from halfstep._cli.errors import TOO_LARGE, BadInput, blaming
 from halfstep._text import listed
+from halfstep.diagnosis.report import Report
 from halfstep.integrations import transformers as internals
+
+_OTHER_HEAD = re.compile("Classification|QuestionAnswering|MultipleChoice")
 
 _MASK_EVERY = 7  # Tokens. That is near the 15% on which such models are trained.
 _POSITIONS_SPARED = 2  # RoBERTa begins to count them at 2.
@@ -44,6 +49,7 @@ class LanguageModel(NamedTuple):
     model: transformers.PreTrainedModel
     tokenizer: transformers.PreTrainedTokenizerBase
     kind: Kind
+    unused_weights: list[str]  # Those in its files for which its class has no place.
 
 
 def load(name: str) -> LanguageModel:
@@ -53,19 +59,26 @@ def load(name: str) -> LanguageModel:
     config = _load_config(name)
     kind = _kind_of(config, name)
     tokenizer = _load_tokenizer(name)
-    model = _load_weights(name, config, kind)
+    model, unused_weights = _load_weights(name, config, kind)
     _narrow_bfloat16(model)
-    return LanguageModel(model, tokenizer, kind)
+    return LanguageModel(model, tokenizer, kind, unused_weights)
 
 
 def _load_config(name: str) -> transformers.PretrainedConfig:
-    with blaming(f"cannot load {name}"):
-        if transformers.utils.find_adapter_config_file(name):
+    is_folder = Path(name).is_dir()
+    what = name if is_folder else f"{name}, which is no folder here, from the Hub"
+    with blaming(f"cannot load {what}"):
+        adapter = transformers.utils.find_adapter_config_file(name)
+        if adapter:
+            base = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
             raise BadInput(
-                f"{name} holds an adapter. Diagnose its base model, or merge the two and save that"
+                f"{name} holds an adapter. Diagnose its base, {base or 'which it does not name'}, "
+                "or merge the two and save that"
             )
-        if Path(name).is_dir() and not Path(name, "config.json").is_file():
-            raise BadInput(f"{name} has no config.json, so it holds no Transformers model")
+        if is_folder and not Path(name, "config.json").is_file():
+            inner = sorted(str(path.parent) for path in Path(name).glob("*/config.json"))
+            hint = f". Did you mean {listed(inner)}?" if inner else ""
+            raise BadInput(f"{name} has no config.json, so it holds no Transformers model{hint}")
         stored, _ = transformers.PretrainedConfig.get_config_dict(name)
         if "auto_map" in stored and stored.get("model_type") not in transformers.CONFIG_MAPPING:
             raise BadInput(
@@ -83,9 +96,13 @@ def _kind_of(config: transformers.PretrainedConfig, name: str) -> Kind:
     """That of the class that it was saved as, or else the one that its type is made for."""
     classes = {kind: names.get(config.model_type) for kind, names in _CLASS_NAMES.items()}
     possible = [kind for kind in Kind if classes[kind]]
-    if not possible:
+    if config.is_encoder_decoder:  # As a causal model, Whisper would lose its encoder.
+        possible = [kind for kind in possible if kind is Kind.SEQUENCE_TO_SEQUENCE]
+    other_heads = [each for each in config.architectures or () if _OTHER_HEAD.search(each)]
+    if other_heads or not possible:
+        what = other_heads[0] if other_heads else f"{config.model_type} model"
         raise BadInput(
-            f"{name} is a {config.model_type} model, and not a causal, masked or "
+            f"{name} is a {what}, and not a causal, masked or "
             "sequence-to-sequence language model. Call halfstep.diagnose in Python, with a batch"
         )
     saved_as = [kind for kind in possible if classes[kind] in (config.architectures or ())]
@@ -102,14 +119,14 @@ def _load_tokenizer(name: str) -> transformers.PreTrainedTokenizerBase:
 
 def _load_weights(
     name: str, config: transformers.PretrainedConfig, kind: Kind
-) -> transformers.PreTrainedModel:
+) -> tuple[transformers.PreTrainedModel, list[str]]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise BadInput(f"{name} names a pickle among its weights. Only safetensors are loaded")
 
     from_pretrained: Callable[..., tuple[transformers.PreTrainedModel, dict[str, list[str]]]]
     from_pretrained = getattr(transformers, kind.value).from_pretrained
     with (
-        blaming(f"cannot load the weights of {name}, which have to be safetensors", TOO_LARGE),
+        blaming(f"cannot load the weights of {name}", TOO_LARGE),
         _patching.method_replaced(torch, "load", refuse),
     ):
         model, info = from_pretrained(
@@ -126,7 +143,7 @@ def _load_weights(
             f"{name} has no weights for {listed(sorted(info['missing_keys']))}, so it is not a "
             f"whole {type(model).__name__}. Call halfstep.diagnose in Python, with its own class"
         )
-    return model
+    return model, sorted(info["unexpected_keys"])
 
 
 def _narrow_bfloat16(model: torch.nn.Module) -> None:
@@ -161,6 +178,33 @@ def batches(loaded: LanguageModel, text: str, most: int) -> tuple[list[dict[str,
     if unknown > 0.5:
         sentences.append(f"The tokenizer does not know {unknown:.0%} of them, so try other text.")
     return [_batch(loaded, passage) for passage in passages.ids], " ".join(sentences)
+
+
+def what_was_left_out(loaded: LanguageModel, report: Report) -> list[str]:
+    """Notes for the report, on the parts that the verdict does not cover."""
+    idle = _idle_parts(loaded.model, report)
+    notes = []
+    if idle:
+        notes.append(
+            f"This text does not reach these parts, so they were not tried: {listed(idle)}."
+        )
+    if loaded.unused_weights:
+        kind = type(loaded.model).__name__
+        notes.append(f"A {kind} does not use these weights: {listed(loaded.unused_weights)}.")
+    return notes
+
+
+def _idle_parts(model: torch.nn.Module, report: Report) -> list[str]:
+    """The outermost that did not run, and have a weight that no layer which ran shares."""
+    paths = [layer.path.split(".") for layer in report.layers]
+    ran = {".".join(path[:length]) for path in paths for length in range(len(path) + 1)}
+    used = {id(w) for layer in report.layers for w in model.get_submodule(layer.path).parameters()}
+    idle = []
+    for path, module in model.named_modules():
+        is_outermost = path not in ran and path.rpartition(".")[0] in ran
+        if is_outermost and any(id(weight) not in used for weight in module.parameters()):
+            idle.append(path)
+    return idle
 
 
 def _batch(loaded: LanguageModel, passage: list[int]) -> dict[str, Tensor]:

@@ -14,6 +14,8 @@ BUILT_IN = (
     '"Who ordered all these lemons?"\n\nNobody knew. total = sum(crate.weight for crate in deck)'
 )
 
+ABOUT_BUILT_IN = " The text is built in; --text FILE tries your own."
+
 TOKENS_IN_PASSAGE = 128
 _CHARACTERS_IN_PASSAGE = 32 * TOKENS_IN_PASSAGE  # More than it can take, to spare the tokenizer.
 
@@ -25,8 +27,8 @@ class Passages(NamedTuple):
     is_whole: bool  # Whether they hold all of the text.
 
 
-def read(path: Path) -> str:
-    """A text file in any usual encoding, with its line ends as "\\n"."""
+def read(path: Path) -> tuple[str, str]:
+    """A text file in any usual encoding, and a sentence to add if that had to be guessed."""
     import charset_normalizer
 
     if not path.exists():
@@ -38,7 +40,9 @@ def read(path: Path) -> str:
     text = "\n".join(str(decoded).lstrip("\ufeff").splitlines()).strip()
     if not text:
         raise BadInput(f"{path} holds no text")
-    return text
+    if decoded.encoding == "ascii" or decoded.encoding.startswith("utf"):
+        return text, ""
+    return text, f" The file is not UTF-8, and was read as {decoded.encoding}, which is a guess."
 
 
 def passages(text: str, tokenizer: "PreTrainedTokenizerBase", length: int, most: int) -> Passages:

@@ -17,11 +17,11 @@ _PLAIN_WIDTH = 100
 _BLANK_LINE = ""
 
 
-def renderable(report: Result) -> RenderableType:
-    """The report in colour, for a Rich console."""
+def renderable(report: Result, fix: str | None = None) -> RenderableType:
+    """The report in colour, for a Rich console. `fix` replaces its own advice."""
     return Group(
         _text(report.verdict, f"bold {_verdict_colour(report)}"),
-        _text(report.fix, "bold"),
+        _text(fix or report.fix, "bold"),
         *_findings(report),
         *_plan(report),
         _BLANK_LINE,

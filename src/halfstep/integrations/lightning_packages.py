@@ -15,9 +15,12 @@ _NAMES = ("lightning.pytorch", "pytorch_lightning")
 def _is_installed(name: str) -> bool:
     """`lightning` accepts any `pytorch_lightning` beside it, even one that has other plugins."""
     distribution = name.partition(".")[0]
-    if importlib.util.find_spec(distribution) is None:
+    try:
+        version = importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
         return False
-    return not importlib.metadata.version(distribution).startswith(("0.", "1.", "2.0.", "2.1."))
+    has_this_kind_of_plugin = not version.startswith(("0.", "1.", "2.0.", "2.1."))
+    return has_this_kind_of_plugin and importlib.util.find_spec(distribution) is not None
 
 
 PACKAGES = [

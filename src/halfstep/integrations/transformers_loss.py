@@ -56,8 +56,7 @@ def batches_of(trainer: transformers.Trainer) -> Iterable[object]:
 
 def _prepared(trainer: Any, batch: object) -> _Prepared:
     model = trainer.model
-    weights = [weight for weight in model.parameters() if not weight.is_meta]
-    before = Moment(Scope(model, weights, MutationCache(), [trainer], owns_all_gradients=False))
+    before = Moment(Scope.of_call(model, MutationCache(), [trainer]))
     try:
         model.train()
         with in_float32(model):

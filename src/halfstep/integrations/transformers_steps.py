@@ -83,7 +83,9 @@ class TrainerHooks(ScalerView):
     def _evaluation_loop(self, loop: _Method, *args: object, **kwargs: object) -> object:
         self.guard.watch.check_next()
         output = loop(*args, **kwargs)
-        self.guard.end_evaluation(self._trainer.model, self._trainer.args.device)
+        trainer = self._trainer
+        if trainer.args.world_size > 1:
+            self.guard.end_evaluation(trainer.model, [trainer], trainer.args.device)
         return output
 
     def _load_from_checkpoint(

@@ -81,7 +81,7 @@ class CallHealer:
 
     def _check(self, call: AnsweringCall) -> None:
         found = self._checker.measure(call)
-        if not self._checker.is_alarming(found.gap):
+        if not self._checker.weigh(found.gap):
             return
         proposal = self._checker.find_repair(call, found)
         if proposal is not None:

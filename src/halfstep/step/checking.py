@@ -99,8 +99,8 @@ class Checker:
             self._told.tell_of_error("check float16 against float32", found.error, _UNCHECKED)
         return found
 
-    def is_alarming(self, gap: Gap | None) -> bool:
-        """Whether it calls for a diagnosis. If not, later checks are measured against it."""
+    def weigh(self, gap: Gap | None) -> bool:
+        """Return whether it calls for a diagnosis. If not, remember it, or look again soon."""
         if gap is None:
             return False
         if gap.error <= CLOSE:

@@ -108,7 +108,7 @@ class Healer:
                 number -= 1
             found = self._checker.measure(step, state.scale, self._pieces, number)
             self._divergence.note_start(step, found.loss)
-            if not self._checker.is_alarming(found.gap) or self._is_diverging(step, found.loss):
+            if not self._checker.weigh(found.gap) or self._is_diverging(step, found.loss):
                 return
             proposal = self._checker.find_repair(step, found, state.scale)
         if proposal is not None:
@@ -197,6 +197,10 @@ class Healer:
         self, step: RepeatableStep, before: State, pieces: int, advice: Advice
     ) -> StepResult | None:
         """Try ever costlier remedies: a plan, `full_range`, and a step in float32."""
+        if step.share_repairs():
+            result = self._attempt_at(step, before, before.scale)
+            if result is not None:
+                return result
         if self._unplanned in repairing.SEARCH_AFTER:
             number = before.applied + before.skipped + 1
             messages.announce(f"Step {number:,} has failed. {repairing.MAY_TAKE_MINUTES}")

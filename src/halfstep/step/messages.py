@@ -7,9 +7,9 @@ from halfstep._text import printable
 _LOGGER = logging.getLogger("halfstep")
 
 
-def announce(news: str) -> None:
+def announce(message: str) -> None:
     """Say something now. It is logged, as a warning could be an error in the middle of a step."""
-    _LOGGER.warning("halfstep: %s", news)
+    _LOGGER.warning("halfstep: %s", message)
 
 
 def describe_error(error: BaseException) -> str:

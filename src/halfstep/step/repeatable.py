@@ -110,6 +110,10 @@ class RepeatableStep(RepeatableCall):
         """A block in which to examine the step before `attempt`, if a loop has begun it."""
         return contextlib.nullcontext()
 
+    def share_repairs(self) -> bool:
+        """Give all ranks what any has repaired on its own. All return whether there was any."""
+        return False
+
     def start_over(self) -> None:
         """Before `attempt`, drop whatever such a loop has done, as the model is to be repaired."""
 

@@ -5,7 +5,7 @@ import enum
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,13 +23,13 @@ from halfstep.step import examination
 from halfstep.step.engine import Batch, StepResult, scaler_logs
 from halfstep.step.healing import HEALED_STEPS
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _stock, _turns
+from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _stock
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
-from halfstep.torch._others import OtherModels
+from halfstep.torch._others import Models, OtherModels
 from halfstep.torch._recorded_step import RecordedStep, in_float32_after, redo_in_float32_if_failed
 from halfstep.torch._recording import RecordedPass, Recording
-from halfstep.torch._repeatable import Subject, share_plans
+from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler import Scaler
 from halfstep.torch._watch import Watch
 
@@ -121,14 +121,8 @@ class Guard:
             self.recording = Recording(scope, repeats)
         recorded = self.recording.begin_pass(batch, run)
         self.phase = Phase.IN_PASS
-        self._own_pass.enter_context(self._own_passes_of(model))
+        self._own_pass.enter_context(_own_passes.of_step(model, self.options.heal))
         return recorded
-
-    @contextlib.contextmanager
-    def _own_passes_of(self, model: nn.Module) -> Iterator[None]:
-        turn = _turns.of(model).taken() if self.options.heal else contextlib.nullcontext()
-        with turn, _own_passes.marked():
-            yield
 
     def _check_once(self, model: nn.Module, optimizer: Optimizer) -> None:
         if optimizer not in self._checked:
@@ -153,10 +147,12 @@ class Guard:
         if self._others is not None:
             self.watch.over(model, [*owners, *self._others.seen()])
 
-    def end_evaluation(self, model: nn.Module, device: torch.device) -> None:
+    def end_evaluation(
+        self, model: nn.Module, owners: Sequence[object], device: torch.device
+    ) -> None:
         """All ranks have come to the end of a loop, and a checkpoint may follow."""
-        if self.options.heal:
-            share_plans(model, self.scaler.group, device)
+        if self._others is not None:
+            Models(model, [*owners, *self._others.seen()]).share_plans(self.scaler.group, device)
 
     def plan(self) -> Plan:
         """That of the latest model."""
@@ -221,7 +217,7 @@ class Guard:
         has_lost_loss = self.options.heal and step.find_lost_losses()
         if losses or has_lost_loss:
             self.scaler.store.scale_on(self.recording.scope.main_device)
-            with self._own_passes_of(self.recording.scope.model):
+            with _own_passes.of_step(self.recording.scope.model, self.options.heal):
                 result = self.supervisor.run(step)
             self._step = step
         else:

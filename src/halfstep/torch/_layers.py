@@ -53,7 +53,10 @@ def modules(model: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for path, module in all_modules(model).items():
         holder = found.get(parent(path))
-        if path == ROOT or (holder is not None and not is_leaf(holder)):
+        is_a_model = path == ROOT or (
+            isinstance(model, SideBySide) and path in _compat.children(model)
+        )
+        if is_a_model or (holder is not None and not is_leaf(holder)):
             found[path] = module
     return found
 

@@ -41,7 +41,7 @@ class Callee:
 
 
 @dataclasses.dataclass
-class Habits:
+class EarlierCalls:
     """What earlier calls of a module, in one mode, have shown.
 
     Attributes:
@@ -59,15 +59,15 @@ class ModuleCall(AnsweringCall):
     Args:
         callee: What is called.
         batch: The positional arguments and the keywords. They may hold a cache that the call fills.
-        habits: Those of the callee. They are kept up to date.
+        earlier: What calls like it have shown. This call adds to that.
     """
 
-    def __init__(self, callee: Callee, batch: Batch, habits: Habits) -> None:
+    def __init__(self, callee: Callee, batch: Batch, earlier: EarlierCalls) -> None:
         self.batch = batch
         self._callee = callee
         self._scope = callee.scope
-        self._habits = habits
-        self._start = Moment(self._scope) if habits.may_change_model else None
+        self._earlier = earlier
+        self._start = Moment(self._scope) if earlier.may_change_model else None
         self._restores = [bookmark_batch(batch), arrays.bookmark_randomness(self._scope.devices)]
         self._functions: list[object] = []
         if self._start is None:
@@ -80,15 +80,16 @@ class ModuleCall(AnsweringCall):
             self.doubt_of_inputs = _OUTSIDE_THE_CALL
 
     def attempt(self, float32: bool = False) -> Answer:
+        """The first -inf costs two more passes, to learn whether float32 gives it too."""
         result = self._run(float32)
         lowest, highest = _ends_of(result)
-        if not math.isfinite(highest) or float32 or self._habits.has_masks or lowest > -math.inf:
+        if not math.isfinite(highest) or float32 or self._earlier.has_masks or lowest > -math.inf:
             return Answer(result, math.isfinite(highest))
         self.rewind()
         on_purpose = _count_minus_inf(self._run(float32=True))
-        self._habits.has_masks = on_purpose >= _count_minus_inf(result)
+        self._earlier.has_masks = on_purpose >= _count_minus_inf(result)
         self.rewind()
-        return Answer(self._run(float32=False), self._habits.has_masks)
+        return Answer(self._run(float32=False), self._earlier.has_masks)
 
     def _run(self, float32: bool) -> object:
         args, kwargs = self.batch
@@ -113,9 +114,9 @@ class ModuleCall(AnsweringCall):
         for restore in self._after_error:
             restore()
 
-    def note_habits(self) -> None:
+    def note_for_later_calls(self) -> None:
         """Afterwards: learn how much a call like this one needs put back."""
-        self._habits.may_change_model = self._may_have_changed_model()
+        self._earlier.may_change_model = self._may_have_changed_model()
 
     def _may_have_changed_model(self) -> bool:
         if self._start is None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -45,6 +45,12 @@ class Scope:
     generators: Sequence[object] = ()
     owns_all_gradients: bool = True
     others: OtherModels | None = None
+
+    @classmethod
+    def of_call(cls, model: nn.Module, cache: MutationCache, owners: Sequence[object] = ()) -> Self:
+        """That of a pass with no optimizer. An offloaded weight says nothing of the devices."""
+        weights = [weight for weight in model.parameters() if not weight.is_meta]
+        return cls(model, weights, cache, owners, owns_all_gradients=False)
 
     def all_owners(self) -> list[object]:
         """`owners`, with the `others` that are known by now."""

@@ -1,11 +1,15 @@
 """The models that a step runs besides the one that it trains: a teacher, a reference, a VAE."""
 
 import contextlib
+import functools
+import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
+import torch
 from torch import nn
 
+from halfstep._arrays import torch as arrays
 from halfstep.diagnosis.plan import Plan, Treatment
 from halfstep.diagnosis.trace import LOSS, ROOT
 from halfstep.integrations import torchmetrics
@@ -79,6 +83,17 @@ class Models:
             for outer, own in self.divided(changes).items():
                 undo.callback(_precision.apply_undoably(self.members[outer], Plan.of(own)))
             return undo.pop_all().close
+
+    def share_plans(self, ranks: arrays.Group, device: torch.device) -> bool:
+        """Give every rank the repairs of all. Return whether any rank lacked one."""
+        own = {outer: _precision.current_plan(member) for outer, member in self.members.items()}
+        of_ranks = arrays.gather(own, ranks, device)
+        for outer, member in self.members.items():
+            plans = [plans[outer] for plans in of_ranks if outer in plans]
+            merged = functools.reduce(operator.or_, plans)
+            if merged.treatments != own[outer].treatments:
+                _precision.apply(member, merged)
+        return any(plans != of_ranks[0] for plans in of_ranks)
 
     def divided(self, treatments: dict[str, Treatment]) -> dict[str, dict[str, Treatment]]:
         """For each model that has any, its treatments, by its own paths."""

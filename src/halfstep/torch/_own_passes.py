@@ -4,6 +4,10 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+from torch import nn
+
+from halfstep.torch import _locks
+
 _is_inside = contextvars.ContextVar("is_inside", default=False)
 
 
@@ -21,3 +25,10 @@ def marked(is_so: bool = True) -> Iterator[None]:
         yield
     finally:
         _is_inside.set(before)
+
+
+@contextlib.contextmanager
+def of_step(model: nn.Module, heals: bool) -> Iterator[None]:
+    """A block for a training step's passes. If it heals, it holds the model's lock."""
+    with _locks.of(model).taken() if heals else contextlib.nullcontext(), marked():
+        yield

@@ -19,11 +19,11 @@ from halfstep.integrations import bitsandbytes, offloading
 from halfstep.torch import (
     _compat,
     _layers,
+    _locks,
     _operations,
     _peaks,
     _precision,
     _treated,
-    _turns,
     _widening,
 )
 from halfstep.torch._attributes import AttributeSnapshot
@@ -177,7 +177,7 @@ class ModelProbe(Probe):
         """The model in that mode and precision. What a pass disturbs is put back afterwards."""
         with contextlib.ExitStack() as undo:
             for member in self._models.members.values():
-                undo.enter_context(_turns.of(member).taken())
+                undo.enter_context(_locks.of(member).taken())
             for module in (model, *self._met):
                 undo.callback(ModelSnapshot(module).restore)
             undo.callback(_compat.reshard, model)

@@ -64,16 +64,6 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def share_plans(model: nn.Module, ranks: arrays.Group, device: torch.device) -> None:
-    """Each rank heals its own evaluation, and all have to examine and save the same model."""
-    if arrays.world_size(ranks) == 1:
-        return
-    for plan in arrays.gather(_precision.current_plan(model), ranks, device):
-        current = _precision.current_plan(model)
-        if (current | plan).treatments != current.treatments:
-            _precision.apply(model, plan)
-
-
 class TorchStep(RepeatableStep):
     """One update of one optimizer."""
 
@@ -93,7 +83,7 @@ class TorchStep(RepeatableStep):
         self._scaler = scaler
         self._loss: Scalar = 0.0  # This rank's, in the latest attempt.
         self._is_in_pass = False  # It stays true after an exception in a forward or backward pass.
-        self._quiet: list[object] = []  # The functions in whose variables a check leaves no mark.
+        self._users_functions: list[object] = []  # A check leaves no mark in their variables.
         self.shared_batches: list[Batch] | None = None  # The batches that all ranks diagnose.
 
     @abc.abstractmethod
@@ -118,24 +108,27 @@ class TorchStep(RepeatableStep):
 
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
-        share_plans(self._subject.model, self._scaler.ranks, self._device)
+        self.share_repairs()
         scope = self._scope
-        self._quiet = _users_state.functions_of(
+        self._users_functions = _users_state.functions_of(
             scope.modules, [self._subject.loss_fn, *scope.owners]
         )
         try:
             with self._rewound(), _dropout.off_unless_on_cpu(scope.modules, self._device):
                 yield
         finally:
-            self._quiet = []
+            self._users_functions = []
 
     def _rewound(self) -> contextlib.AbstractContextManager[None]:
         """A block in which all is as it was before the step's first pass."""
         return contextlib.nullcontext()
 
+    def share_repairs(self) -> bool:
+        return not self.is_alone and self._models().share_plans(self._scaler.ranks, self._device)
+
     def why_unrepeatable(self) -> str | None:
         owners = [self._subject.model, *self._scope.owners]
-        return _users_state.about_iterators(self.batch, self._quiet, owners)
+        return _users_state.about_iterators(self.batch, self._users_functions, owners)
 
     def can_go_on_after(self, error: Exception) -> bool:
         return self._is_in_pass
@@ -168,7 +161,7 @@ class TorchStep(RepeatableStep):
     def probe(self) -> Probe:
         if self._subject.loss_fn is None:
             raise NotFloat16Error("The model does not compute in float16.")
-        return _StepProbe(self._subject, self._scope, self._set_up_for, self._quiet)
+        return _StepProbe(self._subject, self._scope, self._set_up_for, self._users_functions)
 
     def _models(self) -> Models:
         return Models(self._subject.model, _owners_of_models(self._scope))
@@ -226,12 +219,16 @@ class _StepProbe(ModelProbe):
     """Runs a micro-batch as the step ran it, and takes back all that the run changes."""
 
     def __init__(
-        self, subject: Subject, scope: Scope, set_up_for: Callable[[int], None], quiet: list[object]
+        self,
+        subject: Subject,
+        scope: Scope,
+        set_up_for: Callable[[int], None],
+        users_functions: list[object],
     ) -> None:
         super().__init__(subject.model, subject.loss_fn, _owners_of_models(scope))
         self._scope = scope
         self._set_up_for = set_up_for
-        self._quiet = quiet
+        self._users_functions = users_functions
 
     def held_objects(self) -> Iterable[object]:
         return [*self._scope.attributes().generators, *self._scope.generators]
@@ -244,7 +241,7 @@ class _StepProbe(ModelProbe):
                 # That may have put in containers that the first moment has not seen.
                 undo.callback(Moment(self._scope).restore_values)
             undo.callback(bookmark_batch(batch.data))
-            undo.callback(_users_state.bookmark(self._quiet))
+            undo.callback(_users_state.bookmark(self._users_functions))
             super().run(batch.data, trace, plan)
 
     def _set_mode(self, model: nn.Module, training: bool, undo: contextlib.ExitStack) -> None:

@@ -1,6 +1,5 @@
 """The trainer: one whole training step."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from halfstep.core.sam import SAM
 from halfstep.core.status import Status
 from halfstep.step.engine import Batch, Logs
 from halfstep.step.supervisor import Supervisor
-from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _scaler, _turns
+from halfstep.torch import _optimizers, _own_passes, _precision, _reach, _scaler
 from halfstep.torch._copies import MutationCache
 from halfstep.torch._moments import Scope
 from halfstep.torch._others import OtherModels
@@ -144,8 +143,8 @@ class Trainer:
         )
         scope = self._scope()
         step = TrainerStep(batch, recipe, scope, self.optimizer, self._scaler, self._options)
-        turn = _turns.of(self.model).taken() if self._options.heal else contextlib.nullcontext()
-        with turn, _own_passes.marked(), self._supervisor.running(step) as result:
+        own_passes = _own_passes.of_step(self.model, self._options.heal)
+        with own_passes, self._supervisor.running(step) as result:
             if self.scheduler is not None and result.applied:
                 self.scheduler.step()
         self._watch.count_step(self._supervisor.healer.seems_to_diverge)

@@ -21,9 +21,9 @@ from halfstep.diagnosis.trace import ROOT
 from halfstep.integrations import bitsandbytes, offloading, torchmetrics
 from halfstep.step.calls import CallHealer
 from halfstep.step.messages import Messages
-from halfstep.torch import _compat, _layers, _lockstep, _own_passes, _turns
+from halfstep.torch import _compat, _layers, _locks, _lockstep, _own_passes
 from halfstep.torch._copies import MutationCache
-from halfstep.torch._module_call import Callee, Habits, ModuleCall, can_be_repeated
+from halfstep.torch._module_call import Callee, EarlierCalls, ModuleCall, can_be_repeated
 from halfstep.torch._moments import Scope
 from halfstep.torch._others import Models
 
@@ -51,7 +51,7 @@ class Watch:
     """Over the calls of one run's models. It is on them until it is ended, or they are copied."""
 
     def __init__(self) -> None:
-        self._doors = weakref.WeakKeyDictionary[nn.Module, _Door]()
+        self._watched = weakref.WeakKeyDictionary[nn.Module, _WatchedCall]()
         self._told = Messages()
         self._asked: list[int] = []
 
@@ -68,40 +68,45 @@ class Watch:
             title = _TITLE if path == ROOT else f"{_TITLE} of {printable(path)}"
             for module in _entrances(member):
                 if not self._is_watching(module):
-                    self._doors[module] = _Door(module, _layers.bare(member), title, self._told)
+                    self._watched[module] = _WatchedCall(
+                        module, _layers.bare(member), title, self._told
+                    )
 
     def _is_watching(self, module: nn.Module) -> bool:
-        """Compiling it in place takes the door away, and so does the watch of a later run."""
-        return module in self._doors and vars(module).get(_compat.WHOLE_CALL) is self._doors[module]
+        """Compiling it in place takes the watch away, and so does the watch of a later run."""
+        return (
+            module in self._watched
+            and vars(module).get(_compat.WHOLE_CALL) is self._watched[module]
+        )
 
     def check_next(self) -> None:
         """A loop begins. Compare the next call of each with float32, and look for new parts."""
         self._asked = []
-        for door in self._doors.values():
-            door.check_next()
+        for watched in self._watched.values():
+            watched.check_next()
 
     def count_step(self, seems_to_diverge: bool) -> None:
         """A training step has changed the weights."""
-        for door in self._doors.values():
-            door.count_step(seems_to_diverge)
+        for watched in self._watched.values():
+            watched.count_step(seems_to_diverge)
 
     @contextlib.contextmanager
     def letting_in(self, module: nn.Module) -> Iterator[None]:
         """A block whose first call of the module is no call of the model, but only holds some."""
-        door = self._doors.get(module)
-        if door is not None:
-            door.is_open = True
+        watched = self._watched.get(module)
+        if watched is not None:
+            watched.lets_next_call_through = True
         try:
             yield
         finally:
-            if door is not None:
-                door.is_open = False
+            if watched is not None:
+                watched.lets_next_call_through = False
 
     def end(self) -> None:
         """Leave the models as they were, but for their repairs."""
-        for door in self._doors.values():
-            door.remove()
-        self._doors.clear()
+        for watched in self._watched.values():
+            watched.remove()
+        self._watched.clear()
 
 
 def _entrances(model: nn.Module) -> list[nn.Module]:
@@ -124,25 +129,25 @@ def _children_with_weights(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-class _Door:
+class _WatchedCall:
     """Stands in for the calls of one module. It keeps neither that nor the model alive."""
 
     def __init__(self, module: nn.Module, model: nn.Module, title: str, told: Messages) -> None:
         self._module = weakref.ref(module)
         self._model = weakref.ref(model)
         earlier = vars(module).get(_compat.WHOLE_CALL)
-        if isinstance(earlier, _Door):
+        if isinstance(earlier, _WatchedCall):
             earlier.remove()
         self._compiled: Callable[..., object] | None = vars(module).get(_compat.WHOLE_CALL)
         self._healer = CallHealer(title, told)
         self._cache = MutationCache()
-        self._turn = _turns.of(model)
-        self.is_open = False  # For one call.
+        self._lock = _locks.of(model)
+        self.lets_next_call_through = False
         self._follows_a_step = False
-        self._credit = _FREE_CHECKS * _STEPS_FOR_A_CHECK  # In steps and calls.
-        self._habits: dict[bool, Habits] = {}  # By whether it is in training mode.
+        self._steps_to_spend = _FREE_CHECKS * _STEPS_FOR_A_CHECK  # In steps and calls.
+        self._earlier: dict[bool, EarlierCalls] = {}  # By whether it is in training mode.
         self._needs_other_ranks: dict[bool, bool] = {}  # Likewise.
-        _compat.keep_from_replicas(_Door)
+        _compat.keep_from_replicas(_WatchedCall)
         vars(module)[_compat.WHOLE_CALL] = self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -164,34 +169,34 @@ class _Door:
     def check_next(self) -> None:
         """Compare the next call with float32."""
         self._healer.check_next()
-        self._habits.clear()
+        self._earlier.clear()
 
     def count_step(self, seems_to_diverge: bool) -> None:
         """The next call may be the first of an evaluation."""
         self._healer.is_run_diverging = seems_to_diverge
         self._follows_a_step = True
-        self._credit += 1
+        self._steps_to_spend += 1
 
     def _count_call(self) -> None:
         """Check the first call after training, unless the two alternate too often for that."""
-        self._credit += 1
-        if self._follows_a_step and self._credit >= _STEPS_FOR_A_CHECK:
-            self._credit -= _STEPS_FOR_A_CHECK
+        self._steps_to_spend += 1
+        if self._follows_a_step and self._steps_to_spend >= _STEPS_FOR_A_CHECK:
+            self._steps_to_spend -= _STEPS_FOR_A_CHECK
             self.check_next()
         self._follows_a_step = False
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or _own_passes.is_inside():
             return self._run(*args, **kwargs)
-        if self.is_open:
-            self.is_open = False
+        if self.lets_next_call_through:
+            self.lets_next_call_through = False
             return self._run(*args, **kwargs)
         module = self._module()
         assert module is not None
         with _own_passes.marked():
-            if not _compat.is_running_code_as_written() or self._turn.may_be_waiting_for(module):
+            if not _compat.is_running_code_as_written() or self._lock.may_be_waiting_for(module):
                 return self._run(*args, **kwargs)
-            with self._turn.taken(module):
+            with self._lock.taken(module):
                 return self._run_outermost(module, (args, kwargs))
 
     def _run(self, /, *args: object, **kwargs: object) -> object:
@@ -220,13 +225,13 @@ class _Door:
             with block:
                 return self._run(*args, **kwargs)
 
-        weights = [weight for weight in model.parameters() if not weight.is_meta]
-        scope = Scope(model, weights, self._cache, owns_all_gradients=False)
-        callee = Callee(module, scope, run, has_autocast)
+        callee = Callee(module, Scope.of_call(model, self._cache), run, has_autocast)
         with block.lifted():  # A repair has to go underneath the wrapper.
-            call = ModuleCall(callee, batch, self._habits.setdefault(module.training, Habits()))
+            call = ModuleCall(
+                callee, batch, self._earlier.setdefault(module.training, EarlierCalls())
+            )
             result = self._heal(call, module.training)
-            call.note_habits()
+            call.note_for_later_calls()
         return result
 
     def _heal(self, call: ModuleCall, is_in_training_mode: bool) -> object:

@@ -16,7 +16,7 @@ class _Holder(NamedTuple):
     called: nn.Module | None
 
 
-class Turn:
+class ModelLock:
     """The right to run one model."""
 
     def __init__(self) -> None:
@@ -42,9 +42,9 @@ class Turn:
         return holder.called is None or module in _compat.all_modules(holder.called)
 
 
-_TURNS = weakref.WeakKeyDictionary[nn.Module, Turn]()
+_LOCKS = weakref.WeakKeyDictionary[nn.Module, ModelLock]()
 
 
-def of(model: nn.Module) -> Turn:
+def of(model: nn.Module) -> ModelLock:
     """The same one, with or without the model's wrappers."""
-    return _TURNS.setdefault(_layers.root(model), Turn())
+    return _LOCKS.setdefault(_layers.root(model), ModelLock())
