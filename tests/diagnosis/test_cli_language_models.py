@@ -109,7 +109,7 @@ def test_parts_that_no_text_reaches_are_named(run):
     config = transformers.BertConfig(is_decoder=True, add_cross_attention=True, **zoo.TEXT)
     save(transformers.BertLMHeadModel(config))
     run("model", "--json", "report.json")
-    [note] = json.loads(Path("report.json").read_text())["notes"]
+    note = json.loads(Path("report.json").read_text())["notes"][-1]
     assert "not tried: bert.encoder.layer.0.crossattention" in note
 
 

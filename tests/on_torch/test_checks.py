@@ -231,6 +231,32 @@ def test_a_saturated_sigmoid_is_not_trained_on_at_a_scale_that_leaves_nothing():
     assert (update(heal=True) - expected).norm() < 0.02 * expected.norm()
 
 
+def test_batches_that_now_and_then_need_a_scale_that_leaves_nothing_are_healed():
+    def direction(model, x):
+        """A row of zeros has a gradient of 1e12."""
+        hidden = model(x).float()
+        return (
+            (hidden * (hidden.square().sum(-1, keepdim=True) + 1e-24).rsqrt() - 1).square().mean()
+        )
+
+    torch.manual_seed(0)
+    model = nn.Linear(8, 8, bias=False)
+    trainer = Trainer(direction, model, torch.optim.SGD(model.parameters(), 1.0), heal=True)
+    x = torch.randn(8, 8)
+    padded = torch.cat([x[:7], 0 * x[7:]])
+    with messages.recorded() as caught:
+        for data in (x, x, padded, x):
+            trainer.step(data)
+    repaired, lost = messages.of_steps(caught)
+    assert repaired.startswith("Step 3: halfstep repaired the model.")
+    assert "may have kept little of its gradient" in lost
+    before = model.weight.detach().clone()
+    wide = before.clone().requires_grad_()
+    [expected] = torch.autograd.grad(direction(lambda x: x @ wide.T, padded), wide)
+    trainer.step(padded)
+    assert (before - model.weight - expected).norm() < 0.02 * expected.norm()
+
+
 def test_a_generator_in_the_batch_is_drawn_from_once():
     def with_noise(model, data):
         x, generator = data

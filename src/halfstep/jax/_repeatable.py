@@ -5,17 +5,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from halfstep.core.rules import Adaptive
 from halfstep.core.state import State
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax._run import Run
 from halfstep.step.engine import Batch, StepResult
 from halfstep.step.repeatable import RepeatableStep, Undo
-
-# So many retries lower the scale by about ten bits.
-_DEEP_ADAPTIVE_RETRIES = 2
-_DEEP_CLASSIC_RETRIES = 10
 
 
 class JaxStep(RepeatableStep):
@@ -53,8 +48,7 @@ class JaxStep(RepeatableStep):
             return self._run.attempt(self.batch, float32, pieces)
         earlier_retries = self._run.read_retries()
         result = self._run.attempt(self.batch, float32, pieces)
-        deep = _DEEP_ADAPTIVE_RETRIES if isinstance(self.rule, Adaptive) else _DEEP_CLASSIC_RETRIES
-        self.was_retried_deeply = self._run.read_retries() - earlier_retries >= deep
+        self.note_retries(self._run.read_retries() - earlier_retries)
         return result
 
     def _count_micro_batches(self, pieces: int) -> int:

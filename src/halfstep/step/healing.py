@@ -95,6 +95,7 @@ class Healer:
         """The next batch gets the old scale back, so only this one can show what was lost."""
         healed_before = self.healed_steps
         self._checker.check_next()
+        step.restore_batch()
         self._check(step, is_applied=True)
         if self.healed_steps > healed_before:
             self.told.tell_once("applied too low", _APPLIED_TOO_LOW)
@@ -112,7 +113,8 @@ class Healer:
                 return
             proposal = self._checker.find_repair(step, found, state.scale)
         if proposal is not None:
-            step.start_over()
+            if not is_applied:
+                step.start_over()
             step.repair(proposal.plan)
             self.healed_steps += 1
             self._tell_of_repair(step, proposal)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
 from halfstep._errors import IndivisibleBatchError, is_out_of_memory
-from halfstep.core.rules import Rule
+from halfstep.core.rules import Adaptive, Rule
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
 from halfstep.core.status import StallMonitor, explain_with_weights
@@ -20,6 +20,10 @@ Undo: TypeAlias = Callable[[], None]
 
 MOST_PIECES = 256
 """Into how many pieces a micro-batch is split at most, to make it fit in memory."""
+
+# So many retries lower the scale by about ten bits.
+_DEEP_ADAPTIVE_RETRIES = 2
+_DEEP_CLASSIC_RETRIES = 10
 
 
 class RepeatableCall(abc.ABC):
@@ -99,8 +103,12 @@ class RepeatableStep(RepeatableCall):
     """How many updates one attempt makes. Keras can compile several into one call."""
 
     was_retried_deeply = False
-    """Whether the last attempt went far below its scale. Set it only if the step can be examined
-    after it has been applied."""
+    """Whether the last attempt went far below its scale."""
+
+    def note_retries(self, count: int) -> None:
+        """Give those of an attempt, if the step can be examined after it has been applied."""
+        deep = _DEEP_ADAPTIVE_RETRIES if isinstance(self.rule, Adaptive) else _DEEP_CLASSIC_RETRIES
+        self.was_retried_deeply = count >= deep
 
     @abc.abstractmethod
     def attempt(self, float32: bool = False, pieces: int = 1) -> StepResult:

@@ -101,9 +101,12 @@ class TorchStep(RepeatableStep):
         if self.options.heal and self._scaler.ranks is arrays.ALONE:
             raise ValueError("`heal` needs every rank on every step, so it cannot run under join.")
         self._is_in_pass = False
+        earlier_retries = self.read_state().retried if self.options.heal else 0
         with in_float32(self._subject.model) if float32 else contextlib.nullcontext():
             result = self._run(pieces)
         self._loss = result.logs["loss"]
+        if self.options.heal:
+            self.note_retries(self.read_state().retried - earlier_retries)
         return result
 
     @contextlib.contextmanager
