@@ -266,3 +266,22 @@ def test_attention_that_the_cpu_cannot_compile_in_float16_is_healed():
     half, full = pair(middle=Attention, gain=1.0)
     with told():
         assert_trains_like(half, full, on_batches(1))
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("heal", [False, True])
+@pytest.mark.costly
+def test_a_mirrored_strategy_with_one_device_trains(heal):
+    import tensorflow as tf
+
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        half, _ = pair(middle=layers.BatchNormalization)
+        prepare(half, heal=heal, retries=2 if heal else 0, rule=halfstep.Adaptive(64))
+    _, full = pair(middle=layers.BatchNormalization)
+    x = X * 1e3 if heal else X / 100
+
+    def train(model):
+        model.fit(x, Y, batch_size=8, shuffle=False, validation_data=(x, Y), verbose=0)
+
+    with told():
+        assert_trains_like(half, full, train)

@@ -64,6 +64,18 @@ def _replicated() -> bool:
     return tf.distribute.get_strategy().num_replicas_in_sync > 1
 
 
+def _merging_in_place() -> contextlib.AbstractContextManager[object]:
+    """A block in which a strategy's only replica may call `merge_call` inside a `cond` or a loop.
+
+    A mirrored replica hands that call to another thread, which is outside the branch's graph.
+    """
+    strategy = tf.distribute.get_strategy()
+    is_a_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    if is_a_replica and not _replicated():
+        return tf.distribute.ReplicaContext(strategy, replica_id_in_sync_group=0)
+    return contextlib.nullcontext()
+
+
 def _first(value: T) -> T:
     """The first replica's part of a value that `merge_call` has gathered."""
     return tf.distribute.get_strategy().experimental_local_results(value)[0]
@@ -102,7 +114,8 @@ class Control(base.Control):
         self, condition: Scalar, update: Callable[[], None], touched: list[Variable]
     ) -> None:
         if not _replicated():
-            tf.cond(condition, update, lambda: None)
+            with _merging_in_place():
+                tf.cond(condition, update, lambda: None)
             return
 
         # The inner optimizer merges the replicas' threads, which it may do inside a `cond` only
@@ -400,7 +413,8 @@ class FitAdapter(base.FitAdapter):
             # Here Keras builds during the first step, too late to note the state before it.
             with tf.init_scope():
                 _building.before_first_step(model, data)
-            return guarded(data)
+            with _merging_in_place():
+                return guarded(data)
 
         return Control().opaque(build_first)
 
