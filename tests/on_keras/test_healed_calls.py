@@ -176,3 +176,25 @@ def test_the_jax_trainer_heals_its_calls_and_leaves_the_models_values_alone():
     with told():
         outputs = halfstep.jax.Trainer.from_keras(half).predict(X * 1e3)
     assert relative_error(outputs, full.predict_on_batch(X * 1e3)) < 0.01
+
+
+def linear(policy):
+    keras.utils.set_random_seed(0)
+    return keras.Sequential([keras.Input((4,)), *(layers.Dense(n, dtype=policy) for n in (8, 1))])
+
+
+@pytest.mark.parametrize(
+    "through_trainer", [False, pytest.param(True, marks=pytest.mark.backends("jax"))]
+)
+@pytest.mark.costly("tensorflow", "jax")
+def test_evaluating_a_run_that_diverges_changes_no_layer(through_trainer):
+    half, full = pair(linear, learning_rate=1.0)
+    trainer = halfstep.jax.Trainer.from_keras(half) if through_trainer else None
+    with told() as texts:
+        for _ in range(3):
+            trainer.step((X, Y)) if trainer else half.train_on_batch(X, Y)
+            full.train_on_batch(X, Y)
+        logs = trainer.evaluate((X * 1e3, Y)) if trainer else evaluated(half, X * 1e3)
+    assert logs["loss"] == pytest.approx(evaluated(full, X * 1e3)["loss"], rel=0.05)
+    assert "seems to be diverging" in texts[-1]
+    assert treated(half) == []

@@ -266,7 +266,11 @@ class KerasTrainer(Runner):
             step: _Probe(computation, self._present_values)
             for step, computation in computations.items()
         }
-        self._healers = {"test": LoopHealer("Evaluation"), "predict": LoopHealer("Prediction")}
+        training_healer = self._supervisor.healer
+        self._healers = {
+            "test": LoopHealer("Evaluation", lambda: training_healer),
+            "predict": LoopHealer("Prediction", lambda: training_healer),
+        }
         _compiled.renew_with(model, self._forget_compiled)
         if model.built:
             self._read_model()

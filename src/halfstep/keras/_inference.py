@@ -12,8 +12,9 @@ from halfstep.keras._backends import FitAdapter, replicas
 from halfstep.keras._compat import Method
 from halfstep.keras._generation import GenerateFunction
 from halfstep.keras._scaler import KerasScaler
-from halfstep.step.calls import CallHealer
+from halfstep.step.calls import AnsweringCall, CallHealer
 from halfstep.step.checking import INTERVAL
+from halfstep.step.healing import Healer
 
 # Of each step: the method that loops over it, and what its warnings begin with.
 _LOOPS = {
@@ -26,11 +27,21 @@ _LOOPS_CHECKED_AT_FIRST = 8
 
 
 class LoopHealer(CallHealer):
-    """Checks the first batch of a loop too, unless loops are so short that this would slow them."""
+    """Checks the first batch of a loop too, unless loops are so short that this would slow them.
 
-    def __init__(self, title: str) -> None:
+    Args:
+        title: What its warnings begin with.
+        training: Gives the healer of the model's training steps.
+    """
+
+    def __init__(self, title: str, training: Callable[[], Healer]) -> None:
         super().__init__(title)
+        self._training = training
         self._checked_loops = 0
+
+    def run(self, call: AnsweringCall) -> object:
+        self.is_run_diverging = self._training().seems_to_diverge
+        return super().run(call)
 
     def begin_loop(self, steps: int) -> None:
         """A loop begins, with a model that has been trained for so many steps."""
@@ -65,10 +76,13 @@ class Hooks:
         """Wrap the methods. Each hook is given the original method last of its fixed arguments."""
         for step in _steps_of(self._model):
             loop, title = _LOOPS[step]
-            healer = LoopHealer(title)
+            healer = LoopHealer(title, self._training_healer)
             make = functools.partial(self._make_function, step, healer)
             _patching.wrap_method(self._model, f"make_{step}_function", make)
             _patching.wrap_method(self._model, loop, functools.partial(self._loop, healer))
+
+    def _training_healer(self) -> Healer:
+        return self._scaler().supervisor.healer
 
     def _heals(self) -> bool:
         options = self._scaler().options
