@@ -62,6 +62,10 @@ class Healer:
         self._checker.check_next()
         self._divergence = Divergence()
 
+    def check_other_data(self) -> None:
+        """The same run goes on with other data, so compare the next step with float32."""
+        self._checker.check_next()
+
     @property
     def seems_to_diverge(self) -> bool:
         """Going by the latest step. Then an evaluation that fails is no reason to repair."""
