@@ -285,3 +285,23 @@ def test_a_mirrored_strategy_with_one_device_trains(heal):
 
     with told():
         assert_trains_like(half, full, train)
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_step_on_far_larger_data_is_checked():
+    half, full = pair(middle=Norm, gain=1.0)
+    with told():
+        assert_trains_like(half, full, on_batches(1, 1e3, 1e3))
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_the_first_step_of_another_fit_is_checked():
+    def train(model):
+        model.fit(X, Y, verbose=0, shuffle=False)
+        kernel = model.layers[0].kernel
+        kernel.assign(kernel * 1e3)
+        return model.fit(X, Y, verbose=0, shuffle=False).history["loss"]
+
+    half, full = pair(middle=Norm, gain=1.0)
+    with told():
+        assert train(half) == pytest.approx(train(full), rel=0.01)

@@ -1,5 +1,7 @@
 """Evaluation, validation and prediction of a model that is prepared with `heal=True`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -198,3 +200,147 @@ def test_evaluating_a_run_that_diverges_changes_no_layer(through_trainer):
     assert logs["loss"] == pytest.approx(evaluated(full, X * 1e3)["loss"], rel=0.05)
     assert "seems to be diverging" in texts[-1]
     assert treated(half) == []
+
+
+def one_dense(policy, last=None):
+    """Inputs of 300 overflow it to -inf."""
+    dense = layers.Dense(3, kernel_initializer=keras.initializers.Constant(-300), dtype=policy)
+    return keras.Sequential([keras.Input((4,)), dense, *([last(dtype=policy)] if last else [])])
+
+
+def overflowing_in_one_row():
+    """The first batch is as large, so that this one gets no check."""
+    x = np.abs(X) / 100
+    x[0] = [100, -100, 0, 0]
+    x[9] = 100
+    return x
+
+
+def predicted_by(way, model, x):
+    if way == "model":
+        return predicted(model, x)
+    trainer = halfstep.jax.Trainer.from_keras(model)
+    return np.concatenate([trainer.predict(rows) for rows in np.split(x, 4)])
+
+
+WAYS = ["model", pytest.param("trainer", marks=pytest.mark.backends("jax"))]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.costly("tensorflow", "jax")
+def test_an_overflow_to_minus_inf_is_found_among_masks(way):
+    class Masking(layers.Layer):
+        def call(self, x):
+            return ops.where(ops.arange(3) == 0, -np.inf, x)
+
+    half, full = pair(one_dense, last=Masking)
+    x = overflowing_in_one_row()
+    with told():
+        np.testing.assert_allclose(predicted_by(way, half, x), predicted(full, x), rtol=0.01)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_metric_that_overflows_beside_a_finite_loss_is_healed(way):
+    half, full = one_dense("mixed_float16"), one_dense("float32")
+    for model in (half, full):
+        model.compile("sgd", lambda y, y_pred: ops.tanh(y_pred), metrics=["mae"])
+    prepare(half, heal=True)
+    x = overflowing_in_one_row()
+    with told():
+        if way == "model":
+            logs = evaluated(half, x)
+        else:
+            batches = zip(np.split(x, 4), np.split(Y, 4), strict=True)
+            logs = halfstep.jax.Trainer.from_keras(half).evaluate(batches)
+    assert logs == pytest.approx(evaluated(full, x), rel=0.01)
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_metric_that_is_nan_in_float32_too_is_no_failure():
+    half, full = pair()
+    for model in (half, full):
+        model.compile("sgd", "mse", metrics=[lambda y, y_pred: ops.sqrt(y), "mae"])
+    with told() as texts:
+        assert evaluated(half, X) == pytest.approx(evaluated(full, X), rel=0.01, nan_ok=True)
+    assert texts == []
+
+
+class Argmax(layers.Layer):
+    def call(self, x):
+        return ops.argmax(x, axis=-1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("settings", "x"),
+    [({}, SECOND_HALF_LARGE), ({"middle": Norm, "gain": 1.0}, X * 1e3)],
+    ids=["NaN", "wrong but finite"],
+)
+@pytest.mark.costly("tensorflow", "jax")
+def test_class_ids_are_healed(way, settings, x):
+    def classifier(policy):
+        model = network(policy, outputs=3, **settings)
+        model.add(Argmax(dtype=policy))
+        return model
+
+    half, full = pair(classifier)
+    with told():
+        np.testing.assert_array_equal(predicted_by(way, half, x), predicted(full, x))
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_batch_that_is_far_larger_than_earlier_ones_is_checked():
+    half, full = pair(middle=Norm, gain=1.0)
+    half.predict_on_batch(X)
+    with told():
+        assert relative_error(half.predict_on_batch(X * 1e3), full.predict_on_batch(X * 1e3)) < 0.01
+
+
+@pytest.mark.parametrize("way", ["set_weights", "load_weights", "fit"])
+@pytest.mark.costly("tensorflow", "jax")
+def test_the_first_call_with_other_weights_is_checked(way, tmp_path):
+    half, _ = pair(middle=Norm, gain=1.0)
+    _, full = pair(middle=Norm, gain=1e3)
+    half.predict_on_batch(X)
+    if way == "set_weights":
+        half.set_weights(full.get_weights())
+    elif way == "load_weights":
+        network("float32", Norm, gain=1e3).save_weights(tmp_path / "large.weights.h5")
+        half.load_weights(tmp_path / "large.weights.h5")
+    else:
+
+        def restore(logs):
+            for weight, value in zip(half.weights, full.get_weights(), strict=True):
+                weight.assign(value)
+
+        half.fit(X, Y, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_end=restore)])
+    with told():
+        assert relative_error(half.predict_on_batch(X), full.predict_on_batch(X)) < 0.01
+
+
+@pytest.mark.parametrize("predict", [predicted, lambda model, x: model.predict_on_batch(x)])
+@pytest.mark.costly("tensorflow", "jax")
+def test_threads_take_turns(predict):
+    half, full = pair()
+    batches = [X * size for size in (1, 1e3, 1e3, 1) * 3]
+    with told() as texts, ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: predict(half, x), batches, timeout=120))
+    for result, x in zip(results, batches, strict=True):
+        assert relative_error(result, predicted(full, x)) < 0.01
+    assert [text[:29] for text in texts] == ["Prediction: halfstep repaired"]
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_callback_may_predict_between_steps():
+    half, full = pair()
+    results = []
+
+    def predict(batch, logs):
+        results.append(predicted(half, X * 1e3))
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=predict)
+    with told():
+        half.fit(X, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[callback])
+    full.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+    assert relative_error(results[-1], predicted(full, X * 1e3)) < 0.01

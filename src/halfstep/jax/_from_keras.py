@@ -41,9 +41,12 @@ with _extras.frameworks_for("jax.Trainer.from_keras"):
         _probe,
         _telling,
     )
+    from halfstep.keras._answers import has_finite_scores
     from halfstep.keras._computations import Computation, Evaluation, GivenLoss, Outputs, floats_in
     from halfstep.keras._engine import has_own_step
+    from halfstep.keras._extra_checks import ExtraChecks
     from halfstep.keras._inference import LoopHealer
+    from halfstep.keras._masks import Masks
     from halfstep.keras._models import Models
     from halfstep.keras._optimizer import LossScaleOptimizer, wrapped
     from halfstep.keras._repeatable import in_rows
@@ -181,17 +184,26 @@ class _Call(AnsweringCall):
         run: Callable[[bool], tuple[PyTree, _State]],
         probe: Callable[[], Probe],
         models: Models,
+        masks: Masks,
     ) -> None:
         self.batch = batch
         self._run = run
         self._probe = probe
         self._models = models
+        self._masks = masks
 
     def attempt(self, float32: bool = False) -> Answer:
         outputs, state = self._run(float32)
-        arrays = floats_in(outputs)
-        is_finite = _measuring.are_finite(arrays) or _measuring.hold_only_masks(arrays)
-        return Answer((outputs, state), is_finite)
+        return Answer((outputs, state), self._are_finite(floats_in(outputs), float32))
+
+    def _are_finite(self, outputs: list[jax.Array], float32: bool) -> bool:
+        if not outputs:
+            return float32 or has_finite_scores(self)
+        if _measuring.are_finite(outputs):
+            return True
+        if float32:
+            return _measuring.hold_only_masks(outputs)
+        return self._masks.explain(outputs, lambda: floats_in(self._run(True)[0]))
 
     def rewind(self) -> None:
         pass
@@ -210,6 +222,37 @@ class _Call(AnsweringCall):
 
     def repair(self, plan: Plan) -> Undo:
         return self._models.apply(plan)
+
+
+class _EvaluationCall(_Call):
+    """It has also failed if it breaks a metric that float32 leaves finite."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        run: Callable[[bool], tuple[PyTree, _State]],
+        probe: Callable[[], Probe],
+        models: Models,
+        metrics_before: list[jax.Array],
+    ) -> None:
+        super().__init__(batch, run, probe, models, Masks())
+        self._metrics_before = metrics_before
+
+    def attempt(self, float32: bool = False) -> Answer:
+        answer = super().attempt(float32)
+        if float32 or not answer.is_finite:
+            return answer
+        _, state = cast(tuple[PyTree, _State], answer.value)
+        broken = _places_not_finite(state.metrics)
+        if broken:
+            broken -= _places_not_finite(self._metrics_before)
+        if broken:
+            broken -= _places_not_finite(self._run(True)[1].metrics)
+        return answer._replace(is_finite=not broken)
+
+
+def _places_not_finite(values: list[jax.Array]) -> set[int]:
+    return {place for place, value in enumerate(values) if not _measuring.are_finite([value])}
 
 
 def _check_model(model: keras.Model) -> None:
@@ -266,6 +309,8 @@ class KerasTrainer(Runner):
             step: _Probe(computation, self._present_values)
             for step, computation in computations.items()
         }
+        self._masks = Masks()
+        self._extra_checks = ExtraChecks()
         training_healer = self._supervisor.healer
         self._healers = {
             "test": LoopHealer("Evaluation", lambda: training_healer),
@@ -345,7 +390,11 @@ class KerasTrainer(Runner):
         if not self._options.heal:
             return run(float32=False)
         probe = functools.partial(self._checked_probe, step)
-        call = _Call(batch, run, probe, self._probes[step].models)
+        models = self._probes[step].models
+        if step == "test":
+            call: _Call = _EvaluationCall(batch, run, probe, models, state.metrics)
+        else:
+            call = _Call(batch, run, probe, models, self._masks)
         return cast(tuple[PyTree, _State], self._healers[step].run(call))
 
     def _build(self, batch: Batch) -> None:
@@ -364,6 +413,8 @@ class KerasTrainer(Runner):
         self._build(batch)
         if not self._wrapper:
             raise ValueError("The model has no optimizer. Pass one to `model.compile`.")
+        if self._options.heal and self._extra_checks.is_batch_due(batch):
+            self._supervisor.healer.check_other_data()
         return super().step(batch)
 
     def evaluate(self, batches: Batch) -> dict[str, float]:

@@ -1,25 +1,18 @@
 """A `test_function` or a `predict_function` that heals."""
 
-import dataclasses
-
 import keras
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.runs import Runs
-from halfstep.keras import _compat, _layers, _measuring, _own_steps
+from halfstep.keras import _compat, _layers, _measuring, _own_steps, _turns
 from halfstep.keras._backends import FitAdapter, replicas, state
 from halfstep.keras._backends.base import Function, FunctionCall
 from halfstep.keras._computations import floats_in
 from halfstep.keras._functions import Functions
+from halfstep.keras._masks import Masks
 from halfstep.keras._repeatable import KerasCall
 from halfstep.step.calls import Answer, AnsweringCall, CallHealer
-
-
-@dataclasses.dataclass
-class _Masks:
-    """What is known of the -inf in a model's predictions."""
-
-    are_expected: bool = False
+from halfstep.step.engine import Logs
 
 
 class AnsweringFunction:
@@ -38,7 +31,7 @@ class AnsweringFunction:
         has_own_step = _layers.overrides(model, f"{step}_step")
         self._fit = FitAdapter(model, state, repeats_passes=has_own_step, step=step)
         self._healer = healer
-        self._masks = _Masks()
+        self._masks = Masks()
         # JAX would take two functions of one bound method for the same, and share their traces.
         new_step = self._new_step if has_own_step or self._fit.is_stateless else None
         computation = _own_steps.computation_of(model, step)
@@ -57,7 +50,8 @@ class AnsweringFunction:
     def __call__(self, *arguments: object) -> object:
         call = self._fit.begin_call(*arguments)
         try:
-            result = self._healer.run(self._repeatable(call))
+            with _turns.of(self._fit.model):
+                result = self._healer.run(self._repeatable(call))
         except BaseException:
             call.abandon()
             raise
@@ -84,15 +78,28 @@ class InferenceCall(KerasCall, AnsweringCall):
         if self._call.has_its_variables():
             self._rewind()
 
+    def _repeat_in_float32(self) -> Logs:
+        """What the attempt that was just made would have given. Only that attempt counts."""
+        return_to_present = self._bookmark_all()
+        self.rewind()
+        try:
+            return self._run(float32=True)
+        finally:
+            return_to_present()
+
 
 class _Evaluation(InferenceCall):
-    """Its logs are running means. Those of the losses tell whether the batch has failed."""
+    """Its logs are running means. It has failed if a loss, or a metric in float16 alone, breaks."""
 
     def attempt(self, float32: bool = False) -> Answer:
         logs = self._run(float32)
-        names = [name for name in logs if "loss" in name.lower()] or list(logs)
-        broken = {name for name in names if not _measuring.are_finite(floats_in(logs[name]))}
-        is_finite = not broken or broken <= self._spoilt_by_earlier_batches()
+        broken = _names_not_finite(logs)
+        if broken:
+            broken -= self._spoilt_by_earlier_batches()
+        losses = {name for name in logs if "loss" in name.lower()} or set(logs)
+        is_finite = broken.isdisjoint(losses)
+        if broken and is_finite and not float32 and self.is_alone:
+            is_finite = broken <= _names_not_finite(self._repeat_in_float32())
         return Answer(logs, all(self.gather(is_finite)))
 
     def _spoilt_by_earlier_batches(self) -> set[str]:
@@ -103,33 +110,44 @@ class _Evaluation(InferenceCall):
         for metric in self._model.metrics:
             if not _measuring.are_finite(floats_in([each.value for each in metric.variables])):
                 spoilt.add(metric.name)
+                result = metric.result()
+                if isinstance(result, dict):  # As is that of the compiled metrics.
+                    spoilt |= _names_not_finite(result)
         return_to_present()
         return spoilt
+
+
+def _names_not_finite(logs: Logs) -> set[str]:
+    return {name for name in logs if not _measuring.are_finite(floats_in(logs[name]))}
 
 
 class _Prediction(InferenceCall):
     """A -inf among its outputs is an overflow, unless float32 gives such masks too."""
 
-    def __init__(self, functions: Functions, call: FunctionCall, masks: _Masks) -> None:
+    def __init__(self, functions: Functions, call: FunctionCall, masks: Masks) -> None:
         super().__init__(functions, call)
         self._masks = masks
 
     def attempt(self, float32: bool = False) -> Answer:
         outputs = self._run(float32)
         tensors = floats_in(outputs)
-        is_finite = _measuring.are_finite(tensors) or self._hold_only_masks(tensors)
+        if tensors:
+            is_finite = _measuring.are_finite(tensors) or self._hold_only_masks(tensors, float32)
+        else:
+            is_finite = float32 or not self.is_alone or has_finite_scores(self)
         return Answer(outputs, all(self.gather(is_finite)))
 
-    def _hold_only_masks(self, tensors: list[Tensor]) -> bool:
-        if not _measuring.hold_only_masks(tensors):
-            return False
-        if not self._masks.are_expected:
-            self._masks.are_expected = not self.is_alone or self._float32_gives_masks()
-        return self._masks.are_expected
+    def _hold_only_masks(self, tensors: list[Tensor], float32: bool) -> bool:
+        if float32 or not self.is_alone:
+            return _measuring.hold_only_masks(tensors)
+        return self._masks.explain(tensors, lambda: floats_in(self._repeat_in_float32()))
 
-    def _float32_gives_masks(self) -> bool:
-        self._call.refresh()
-        probe = self._functions.probe
-        probe.build(self.batch)
-        trace = Runs(probe).reference(self.batch, training=False, watching=False).full
-        return any(output.masked_inf for output in trace.outputs)
+
+def has_finite_scores(call: AnsweringCall) -> bool:
+    """Class ids do not show the NaN that they were picked from, so this takes another pass."""
+    try:
+        probe = call.probe()
+        probe.build(call.batch)
+        return not Runs(probe).alone(call.batch, scale=1.0).result_broken
+    except Exception:  # The user's code may raise anything outside its step. A check tells of that.
+        return True

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from halfstep.core.state import Tensor
-from halfstep.keras import _caches, _compat
+from halfstep.keras import _caches, _compat, _turns
 from halfstep.keras._answers import InferenceCall
 from halfstep.keras._backends import FitAdapter, control, state
 from halfstep.keras._backends.base import Function, FunctionCall
@@ -39,7 +39,8 @@ class GenerateFunction:
 
     def __call__(self, inputs: Mapping[str, Tensor], stop_token_ids: object = None) -> object:
         call = FunctionCall(self._fit, [inputs])
-        return self._healer.run(_Generation(self._functions, call, inputs, stop_token_ids))
+        with _turns.of(self._fit.model):
+            return self._healer.run(_Generation(self._functions, call, inputs, stop_token_ids))
 
 
 class _Generation(InferenceCall):

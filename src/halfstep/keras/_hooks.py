@@ -12,7 +12,7 @@ from halfstep import _patching
 from halfstep.core import alarms, machine, settings
 from halfstep.core.rules import Rule
 from halfstep.core.settings import StepOptions
-from halfstep.keras import _checks, _compat, _inference, _logs, _others
+from halfstep.keras import _checks, _compat, _inference, _logs, _others, _turns
 from halfstep.keras._backends import replicas, state
 from halfstep.keras._compat import Method
 from halfstep.keras._engine import has_own_step
@@ -163,8 +163,10 @@ class _Hooks:
         vars(self._model)[_HOOKS_ATTRIBUTE] = self
         for name, hook in hooks.items():
             _patching.wrap_method(self._model, name, hook)
-        _inference.Hooks(self._model, lambda: self.scaler).install()
+        healing_hooks = _inference.Hooks(self._model, lambda: self.scaler)
+        healing_hooks.install()
         state.keep_through_errors(self._model)
+        _turns.install(self._model, healing_hooks.heals)
 
     def _compile(self, method: Method, *args: object, **kwargs: object) -> object:
         """Protect the new optimizer too."""

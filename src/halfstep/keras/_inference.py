@@ -6,14 +6,14 @@ from collections.abc import Callable
 import keras
 
 from halfstep import _patching
-from halfstep.keras import _hub
+from halfstep.keras import _hub, _turns
 from halfstep.keras._answers import AnsweringFunction
 from halfstep.keras._backends import FitAdapter, replicas
 from halfstep.keras._compat import Method
+from halfstep.keras._extra_checks import ExtraChecks
 from halfstep.keras._generation import GenerateFunction
 from halfstep.keras._scaler import KerasScaler
 from halfstep.step.calls import AnsweringCall, CallHealer
-from halfstep.step.checking import INTERVAL
 from halfstep.step.healing import Healer
 
 # Of each step: the method that loops over it, and what its warnings begin with.
@@ -23,11 +23,9 @@ _LOOPS = {
     "generate": ("generate", "Generation"),
 }
 
-_LOOPS_CHECKED_AT_FIRST = 8
-
 
 class LoopHealer(CallHealer):
-    """Checks the first batch of a loop too, unless loops are so short that this would slow them.
+    """Also checks the first batch of a loop, and one whose values are far larger than before.
 
     Args:
         title: What its warnings begin with.
@@ -37,16 +35,17 @@ class LoopHealer(CallHealer):
     def __init__(self, title: str, training: Callable[[], Healer]) -> None:
         super().__init__(title)
         self._training = training
-        self._checked_loops = 0
+        self._extra_checks = ExtraChecks()
 
     def run(self, call: AnsweringCall) -> object:
         self.is_run_diverging = self._training().seems_to_diverge
+        if self._extra_checks.is_batch_due(call.batch):
+            self.check_next()
         return super().run(call)
 
     def begin_loop(self, steps: int) -> None:
         """A loop begins, with a model that has been trained for so many steps."""
-        if self._checked_loops < _LOOPS_CHECKED_AT_FIRST + steps // INTERVAL:
-            self._checked_loops += 1
+        if self._extra_checks.is_loop_due(steps):
             self.check_next()
 
 
@@ -71,20 +70,46 @@ class Hooks:
     def __init__(self, model: keras.Model, scaler: Callable[[], KerasScaler]) -> None:
         self._model = model
         self._scaler = scaler
+        self._healers: list[LoopHealer] = []
 
     def install(self) -> None:
         """Wrap the methods. Each hook is given the original method last of its fixed arguments."""
         for step in _steps_of(self._model):
             loop, title = _LOOPS[step]
             healer = LoopHealer(title, self._training_healer)
+            self._healers.append(healer)
             make = functools.partial(self._make_function, step, healer)
             _patching.wrap_method(self._model, f"make_{step}_function", make)
             _patching.wrap_method(self._model, loop, functools.partial(self._loop, healer))
+        _patching.wrap_method(self._model, "fit", self._fit)
+        for name in ("load_weights", "set_weights"):
+            _patching.wrap_method(self._model, name, self._replace_weights)
+
+    def _fit(self, method: Method, /, *args: object, **kwargs: object) -> object:
+        """Check its first step, and then the first call of the model that it has trained."""
+        if not self.heals() or not self._scaler().extra_checks.is_loop_due():
+            return method(*args, **kwargs)
+        self._training_healer().check_other_data()
+        history = method(*args, **kwargs)
+        self._check_next_calls()
+        return history
+
+    def _replace_weights(self, method: Method, /, *args: object, **kwargs: object) -> object:
+        """What was checked, or was seen to diverge, is no longer the model."""
+        result = method(*args, **kwargs)
+        self._training_healer().check_next()
+        self._check_next_calls()
+        return result
+
+    def _check_next_calls(self) -> None:
+        for healer in self._healers:
+            healer.check_next()
 
     def _training_healer(self) -> Healer:
         return self._scaler().supervisor.healer
 
-    def _heals(self) -> bool:
+    def heals(self) -> bool:
+        """Whether the model is prepared with `heal=True`, and the host sees each batch."""
         options = self._scaler().options
         sees_each_batch = (
             self._model.steps_per_execution == 1 and replicas.threads(self._model) == 1
@@ -92,7 +117,7 @@ class Hooks:
         return options is not None and options.heal and sees_each_batch
 
     def _loop(self, healer: LoopHealer, method: Method, *args: object, **kwargs: object) -> object:
-        if not self._heals():
+        if not self.heals():
             return method(*args, **kwargs)
         healer.begin_loop(self._scaler().host_state().applied)
         with FitAdapter.joining_any_dtypes():
@@ -104,12 +129,13 @@ class Hooks:
         """Make a function that heals in place of Keras's."""
         model = self._model
         attribute = f"{step}_function"
-        if not self._heals():
+        if not self.heals():
             return method(*args, **kwargs)
         is_forced = any((*args, *kwargs.values()))
-        if is_forced or getattr(model, attribute) is None:
-            if step == "generate":
-                setattr(model, attribute, GenerateFunction(model, method, healer))
-            else:
-                setattr(model, attribute, AnsweringFunction(model, step, method, healer))
-        return getattr(model, attribute)
+        with _turns.of(model):
+            if is_forced or getattr(model, attribute) is None:
+                if step == "generate":
+                    setattr(model, attribute, GenerateFunction(model, method, healer))
+                else:
+                    setattr(model, attribute, AnsweringFunction(model, step, method, healer))
+            return getattr(model, attribute)

@@ -9,7 +9,7 @@ from keras import ops
 
 from halfstep.core.state import Tensor
 from halfstep.diagnosis.ranges import Range
-from halfstep.keras._backends import autodiff
+from halfstep.keras._backends import autodiff, products
 from halfstep.keras._backends.base import on_host
 
 _FEW_VALUES = 4096  # It is quicker to fetch so many than to run two operations on them.
@@ -47,8 +47,29 @@ def hold_only_masks(tensors: Iterable[Tensor]) -> bool:
     return not any(range_of(tensor).broken for tensor in tensors)
 
 
+def count_not_finite(tensor: Tensor) -> int:
+    """How many of its values are NaN or inf."""
+    return autodiff.meter.count_not_finite(measurable(tensor))
+
+
+def finite_peak(x: Tensor) -> float:
+    """The largest magnitude. It is 0 for one that is sparse, ragged, empty or not all finite."""
+    is_on_host = isinstance(x, np.ndarray)
+    if not (is_on_host or products.is_dense(x)) or 0 in x.shape:
+        return 0.0
+    if is_on_host or _has_few_values(x):
+        values = x if is_on_host else on_host(x)
+        peak = max(float(values.max()), -float(values.min()))
+    else:
+        peak = float(on_host(ops.max(ops.abs(x))))
+    return peak if math.isfinite(peak) else 0.0
+
+
+def _has_few_values(tensor: Tensor) -> bool:
+    return None not in tensor.shape and math.prod(tensor.shape) <= _FEW_VALUES
+
+
 def _is_finite(tensor: Tensor) -> bool:
-    has_few = None not in tensor.shape and math.prod(tensor.shape) <= _FEW_VALUES
-    if has_few:
+    if _has_few_values(tensor):
         return bool(np.isfinite(on_host(tensor)).all())
     return bool(ops.convert_to_numpy(ops.all(ops.isfinite(tensor))))

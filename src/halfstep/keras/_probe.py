@@ -146,6 +146,8 @@ class KerasProbe(Probe):
         if result.loss is not None:
             trace.loss = float(on_host(result.loss))
         trace.outputs = [_measuring.range_of(output) for output in result.outputs]
+        if result.loss is None and not result.outputs:
+            trace.outputs = _latest_outputs(trace)
         keys = self._keys_of_weights()
         for gradient, variable in result.gradients:
             if gradient is not None and id(variable) in keys:
@@ -335,6 +337,14 @@ def _tapped(event: Event, values: Batch) -> Batch:
         return _compat.copy_mask(x, autodiff.tap(x, record_value, record_gradient))
 
     return tree.map_structure(tap, values)
+
+
+def _latest_outputs(trace: Trace) -> list[Range]:
+    """The last floats that a layer gave. They stand in for outputs such as class ids."""
+    for event in reversed(trace.events):
+        if event.values and not event.entering:
+            return event.values
+    return []
 
 
 def _first_in_float16(trace: Trace) -> str | None:

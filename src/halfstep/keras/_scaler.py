@@ -16,6 +16,7 @@ from halfstep.keras import _compat, _state
 from halfstep.keras._backends import control, gradients, replicas, scalars
 from halfstep.keras._backends import state as model_state
 from halfstep.keras._backends.base import Pairs
+from halfstep.keras._extra_checks import ExtraChecks
 from halfstep.keras._usage import StepCall, UsageTracker
 from halfstep.step.engine import Pass, Updater
 from halfstep.step.supervisor import Supervisor
@@ -51,6 +52,7 @@ class KerasScaler(Updater):
         self.usage = UsageTracker()
         self.monitor = StallMonitor(alarms.KERAS_LOOP)
         self.supervisor = Supervisor(self.monitor)
+        self.extra_checks = ExtraChecks()
         self.options: StepOptions | None = None  # Set by `prepare`, and saved with the optimizer.
         self.model: keras.Model | None = None
         self._inner = inner

@@ -1,11 +1,13 @@
 """A prepared model's `train_function`: it runs the step, heals it, and looks for trouble."""
 
+import contextlib
+
 import keras
 
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State
 from halfstep.core.status import Status, explain_with_weights
-from halfstep.keras import _compat, _own_steps
+from halfstep.keras import _compat, _own_steps, _turns
 from halfstep.keras._backends import FitAdapter, state
 from halfstep.keras._backends.base import Function, FunctionCall
 from halfstep.keras._engine import KerasEngine
@@ -57,9 +59,12 @@ class TrainFunction:
             self._fit.extra = self._unthreaded_variables()
         call = self._fit.begin_call(*arguments)
         try:
-            step = KerasStep(self._functions, call, self._scaler, self._options)
-            with self._scaler.supervisor.running(step) as result:
-                logs = result.logs
+            if self._options.heal and self._scaler.extra_checks.is_batch_due(call.batch):
+                self._scaler.supervisor.healer.check_other_data()
+            with _turns.of(self._fit.model) if self._options.heal else contextlib.nullcontext():
+                step = KerasStep(self._functions, call, self._scaler, self._options)
+                with self._scaler.supervisor.running(step) as result:
+                    logs = result.logs
             for name, optimizer in self._others.items():
                 _look_for_trouble(name, optimizer.scaler, call, step)
         except BaseException:

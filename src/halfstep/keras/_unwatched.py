@@ -100,7 +100,10 @@ class UnwatchedPasses:
             peaks = [peak for peak in watcher.peaks if control.reaches(peak, scale)]
             peak = ops.max(ops.stack([ops.zeros_like(scale), *peaks]))
             losses = [] if result.loss is None else [result.loss]
-            return _OnDevice(losses, result.outputs, outlines, peak)
+            outputs = result.outputs
+            if not losses and not outputs:
+                outputs = [x for x in watcher.latest_outputs if control.reaches(x, scale)]
+            return _OnDevice(losses, outputs, outlines, peak)
 
         return autodiff.compiled(summarize, self._computation.model, self._variables)
 
@@ -123,10 +126,15 @@ def _with_shape(gradient: Tensor, variable: keras.Variable) -> Tensor:
 
 
 class _PeakWatcher:
-    """Lists the peak of each value that float16 holds on its way into a layer, or out of one."""
+    """Lists the peak of each value that float16 holds on its way into a layer, or out of one.
+
+    Attributes:
+        latest_outputs: The last floats that a layer gave. They stand in for outputs such as ids.
+    """
 
     def __init__(self) -> None:
         self.peaks: list[Tensor] = []
+        self.latest_outputs: list[Tensor] = []
         self._latest: list[Tensor] = []  # Most layers are given what the one before has returned.
 
     def call(
@@ -136,6 +144,8 @@ class _PeakWatcher:
         self._note((args, kwargs), _policies.narrows_its_inputs(layer))
         outputs = call(layer, *args, **kwargs)
         self._note(outputs, are_narrowed=False)
+        floats = [x for x in tree.flatten(outputs) if ops.is_tensor(x) and is_float(x)]
+        self.latest_outputs = floats or self.latest_outputs
         return outputs
 
     def _note(self, values: object, are_narrowed: bool) -> None:

@@ -195,6 +195,10 @@ class Replicas:
         """Whether no other process has a batch of its own."""
         return True
 
+    def is_only_process(self) -> bool:
+        """Whether no other process takes part, not even with a share of one global batch."""
+        return self.is_alone()
+
     def run_together(self, model: keras.Model, step: str) -> bool:
         """Whether such processes have to call Keras's function for that step all at once."""
         return False

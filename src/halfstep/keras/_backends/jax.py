@@ -23,8 +23,6 @@ from halfstep.step.engine import Attempt, Logs
 
 T = TypeVar("T")
 
-Replicas = base.Replicas
-
 _ATTENTION = Patch(jax.nn, "dot_product_attention")
 
 
@@ -113,6 +111,11 @@ class Gradients(base.Gradients):
 class ModelState(base.ModelState):
     needed_of_a_model = _compat.NEEDED_OF_A_MODEL_ON_JAX
     keep_through_errors = staticmethod(jax_state.keep_through_errors)
+
+
+class Replicas(base.Replicas):
+    def is_only_process(self) -> bool:
+        return jax.process_count() == 1
 
 
 class Autodiff(base.Autodiff):

@@ -57,6 +57,8 @@ def _step(model: keras.Model, function: Method, state: object, data: object) -> 
 
 
 def _run_then_sync(model: keras.Model, loop: Method, *args: object, **kwargs: object) -> object:
+    # A callback that names the model, and not `self.model`, begins a loop on emptied variables.
+    model.jax_state_sync()
     try:
         return loop(*args, **kwargs)
     finally:
