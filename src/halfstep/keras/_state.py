@@ -67,4 +67,4 @@ def unpack(values: Sequence[Tensor]) -> State:
 
 def to_host(values: Sequence[Tensor]) -> State:
     """As `unpack`, in Python numbers. Waits on the device."""
-    return unpack([ops.convert_to_numpy(value).tolist() for value in values])
+    return unpack([scalars.to_numpy(value).tolist() for value in values])

@@ -45,6 +45,10 @@ class Scalars:
         """A 0-d tensor, or the entries of a vector."""
         return ops.unstack(tensor) if len(tensor.shape) else tensor
 
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """The value of a variable, on the host."""
+        return ops.convert_to_numpy(tensor)
+
     def mark(self, tensors: list[Tensor]) -> object:
         """For `are_unchanged`, where the rule runs on the host."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import Variable
 
@@ -64,14 +65,20 @@ def _replicated() -> bool:
     return tf.distribute.get_strategy().num_replicas_in_sync > 1
 
 
+def _is_in_a_replicas_thread() -> bool:
+    """Whether a strategy runs this code in a thread that it has started for one call."""
+    if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
+        return False
+    return not isinstance(tf.distribute.get_strategy(), tf.distribute.OneDeviceStrategy)
+
+
 def _merging_in_place() -> contextlib.AbstractContextManager[object]:
     """A block in which a strategy's only replica may call `merge_call` inside a `cond` or a loop.
 
     A mirrored replica hands that call to another thread, which is outside the branch's graph.
     """
-    strategy = tf.distribute.get_strategy()
-    is_a_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-    if is_a_replica and not _replicated():
+    if _is_in_a_replicas_thread() and not _replicated():
+        strategy = tf.distribute.get_strategy()
         return tf.distribute.ReplicaContext(strategy, replica_id_in_sync_group=0)
     return contextlib.nullcontext()
 
@@ -104,6 +111,10 @@ class Scalars(base.Scalars):
 
     def read(self, tensor: Tensor) -> Scalar:
         return super().read(tf.convert_to_tensor(tensor))
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        # Inside a strategy's scope, NumPy cannot read a mirrored scalar.
+        return super().to_numpy(tf.convert_to_tensor(tensor))
 
 
 class Control(base.Control):
@@ -184,6 +195,8 @@ class ModelState(base.ModelState):
         Replicas().once(super().keep_finite_if, keep, variables, old)
 
     def bookmark_randomness(self, seeds: list[Variable]) -> Callable[[], None]:
+        if _is_in_a_replicas_thread():  # Keras would make a new global seed for each such thread.
+            return super().bookmark_randomness(seeds)
         with tf.init_scope():
             seeds = [*seeds, _compat.global_seed()]
         return super().bookmark_randomness(seeds)
