@@ -305,3 +305,27 @@ def test_the_first_step_of_another_fit_is_checked():
     half, full = pair(middle=Norm, gain=1.0)
     with told():
         assert train(half) == pytest.approx(train(full), rel=0.01)
+
+
+@pytest.mark.costly("tensorflow", "jax")
+def test_a_step_that_was_applied_at_a_collapsed_scale_is_checked():
+    def log_loss(y, probability):
+        return -(y * ops.log(probability + 1e-12) + (1 - y) * ops.log(1 - probability + 1e-12))
+
+    def saturating(policy):
+        """float16 rounds the sigmoid of 9 to 1, and float32 does not."""
+        initializer = keras.initializers.Constant(3.0)
+        dense = layers.Dense(1, "sigmoid", kernel_initializer=initializer, dtype=policy)
+        model = keras.Sequential([keras.Input((1,)), dense])
+        model.compile(keras.optimizers.SGD(1e-3), log_loss)
+        return model
+
+    half, full = prepare(saturating("mixed_float16"), heal=True), saturating("float32")
+    x = np.float32([[1], [3]])
+    y = np.zeros((2, 1), "float32")
+    with told() as texts:
+        half.train_on_batch(x[[0, 0]], y)
+        half.train_on_batch(x, y)
+        full.set_weights(values(half.weights))
+        assert_trains_like(half, full, lambda model: model.train_on_batch(x, y))
+    assert texts[0].startswith("Step 2: halfstep repaired")

@@ -32,6 +32,9 @@ from halfstep.step.repeatable import Undo
 APPLIED = "halfstep/applied"
 """A compiled `train_function` returns only logs, so `StepResult.applied` leaves it as this one."""
 
+RETRIES = "halfstep/retries"
+"""How many extra attempts the step has made leaves it in the same way."""
+
 
 def has_own_step(model: keras.Model) -> bool:
     """Whether its `train_step` is any other than Keras's."""
@@ -60,6 +63,7 @@ class KerasEngine(Engine):
 
     def guard(self, step: BoundStep) -> Logs:
         """Run the step program on the model's step, and return the logs for Keras."""
+        earlier_retries = self._scaler.state.retried if self._options.heal else 0
         with self._carried.watching_new_slots():
             result = program.run_step(self, self._scaler, self._options, step)
         logs = dict(result.logs)
@@ -67,6 +71,7 @@ class KerasEngine(Engine):
             logs[name] = scalars.as_log(logs[name])
         if self._options.heal:
             logs[APPLIED] = scalars.as_log(result.applied)
+            logs[RETRIES] = scalars.as_log(self._scaler.state.retried - earlier_retries)
         return logs
 
     # Passes

@@ -5,6 +5,7 @@ from typing import TypeVar
 import keras
 from keras import ops
 
+from halfstep.core.rules import Adaptive
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State, Tensor
 from halfstep.diagnosis.plan import Plan, Treatment
@@ -12,13 +13,17 @@ from halfstep.diagnosis.trace import Probe
 from halfstep.keras import _probe, _state
 from halfstep.keras._backends import replicas, scalars, state
 from halfstep.keras._backends.base import FunctionCall
-from halfstep.keras._engine import APPLIED
+from halfstep.keras._engine import APPLIED, RETRIES
 from halfstep.keras._functions import Functions
 from halfstep.keras._scaler import KerasScaler
 from halfstep.step.engine import LOSS_SCALE, Batch, Logs, StepResult
 from halfstep.step.repeatable import RepeatableCall, RepeatableStep, Undo
 
 T = TypeVar("T")
+
+# So many retries lower the scale by about ten bits.
+_DEEP_ADAPTIVE_RETRIES = 2
+_DEEP_CLASSIC_RETRIES = 10
 
 
 class KerasCall(RepeatableCall):
@@ -114,6 +119,8 @@ class KerasStep(KerasCall, RepeatableStep):
                 "This model's make_train_function bypasses the step that halfstep guards. Have it "
                 "return `super().make_train_function()`, and customize `train_step` instead."
             )
+        deep = _DEEP_ADAPTIVE_RETRIES if isinstance(self.rule, Adaptive) else _DEEP_CLASSIC_RETRIES
+        self.was_retried_deeply = float(logs.pop(RETRIES, 0)) >= deep
         applied = logs.pop(APPLIED, None)
         return StepResult(applied, logs)
 
