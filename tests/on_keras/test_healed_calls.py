@@ -344,3 +344,22 @@ def test_a_callback_may_predict_between_steps():
         half.fit(X, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[callback])
     full.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
     assert relative_error(results[-1], predicted(full, X * 1e3)) < 0.01
+
+
+@pytest.mark.backends("torch")
+def test_a_batch_may_hold_strings():
+    class Naming(keras.Model):
+        def __init__(self, policy):
+            super().__init__(dtype=policy)
+            self.network = network(policy)
+
+        def call(self, x):
+            return self.network(x)
+
+        def predict_step(self, data):
+            return {"scores": self(data[0]), "names": np.array(["row"] * len(data[0]))}
+
+    half, full = pair(Naming)
+    with told():
+        actual = half.predict_on_batch(X * 1e3)
+    assert relative_error(actual["scores"], full.network.predict_on_batch(X * 1e3)) < 0.01

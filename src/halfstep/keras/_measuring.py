@@ -17,6 +17,8 @@ _FEW_VALUES = 4096  # It is quicker to fetch so many than to run two operations 
 
 def is_float(x: Tensor) -> bool:
     """Whether it is a floating-point tensor, array or variable."""
+    if isinstance(x, np.ndarray) and x.dtype.kind != "V":  # That is the kind of bfloat16.
+        return x.dtype.kind == "f"  # Keras raises for the dtypes of strings and objects.
     is_array = ops.is_tensor(x) or isinstance(x, np.ndarray | keras.Variable)
     return is_array and keras.backend.is_float_dtype(x.dtype)
 
