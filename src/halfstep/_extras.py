@@ -17,6 +17,8 @@ _EXTRA_OF = {
     "transformers": "transformers",
 }
 
+_ON_TORCH = ("lightning", "transformers")  # Their extras bring PyTorch along.
+
 
 @contextmanager
 def frameworks_for(front_end: str) -> Iterator[None]:
@@ -27,7 +29,7 @@ def frameworks_for(front_end: str) -> Iterator[None]:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRA_OF:
             raise
-        extra = _EXTRA_OF[package]
+        extra = front_end if front_end in _ON_TORCH else _EXTRA_OF[package]
         message = (
             f"halfstep.{front_end} needs {package}, which is not installed. Install the extra "
             f'halfstep[{extra}]: `pip install ".[{extra}]"` in a clone of halfstep.'
