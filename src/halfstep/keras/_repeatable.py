@@ -5,7 +5,6 @@ from typing import TypeVar
 import keras
 from keras import ops
 
-from halfstep.core.rules import Adaptive
 from halfstep.core.settings import StepOptions
 from halfstep.core.state import State, Tensor
 from halfstep.diagnosis.plan import Plan, Treatment
@@ -20,10 +19,6 @@ from halfstep.step.engine import LOSS_SCALE, Batch, Logs, StepResult
 from halfstep.step.repeatable import RepeatableCall, RepeatableStep, Undo
 
 T = TypeVar("T")
-
-# So many retries lower the scale by about ten bits.
-_DEEP_ADAPTIVE_RETRIES = 2
-_DEEP_CLASSIC_RETRIES = 10
 
 
 class KerasCall(RepeatableCall):
@@ -119,8 +114,7 @@ class KerasStep(KerasCall, RepeatableStep):
                 "This model's make_train_function bypasses the step that halfstep guards. Have it "
                 "return `super().make_train_function()`, and customize `train_step` instead."
             )
-        deep = _DEEP_ADAPTIVE_RETRIES if isinstance(self.rule, Adaptive) else _DEEP_CLASSIC_RETRIES
-        self.was_retried_deeply = float(logs.pop(RETRIES, 0)) >= deep
+        self.note_retries(int(logs.pop(RETRIES, 0)))
         applied = logs.pop(APPLIED, None)
         return StepResult(applied, logs)
 
