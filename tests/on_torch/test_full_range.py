@@ -20,6 +20,7 @@ from support.torch_range import (
     overflowing,
     stored_bytes,
 )
+from support.versions import needs_a_known_device
 from support.zoo.on_torch import Apply, Recurrent
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -374,6 +375,7 @@ def test_a_model_that_clamps_or_casts_for_float16_gives_its_float32_result():
     ],
     ids=["through data", "by loading", "by replacing"],
 )
+@needs_a_known_device("lazy clones, by which a write is noticed")
 def test_a_frozen_weights_scale_is_kept_until_it_is_written_to(dtype, write):
     layer = full_range(nn.Linear(16, 8, bias=False).to(dtype).requires_grad_(False))
     with Products() as first:
@@ -416,6 +418,7 @@ def test_a_layer_that_is_added_later_is_rescaled_too():
     assert_trains_in_float16(model, overflowing())
 
 
+@needs_a_known_device("recurrent kernels")
 def test_a_recurrence_runs_in_float32_and_that_is_told_and_counted():
     torch.manual_seed(0)
     model = nn.Sequential(Recurrent(16, 16, batch_first=True), nn.Linear(16, 16))

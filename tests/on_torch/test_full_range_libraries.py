@@ -18,7 +18,7 @@ from support.torch_range import (
     overflowing,
     stored_bytes,
 )
-from support.versions import COUNTS_STORAGE_USERS, OFFLOADS_ON_A_CPU, needs
+from support.versions import COUNTS_STORAGE_USERS, OFFLOADS_ON_A_CPU, needs, needs_a_known_device
 from support.zoo import on_torch as zoo
 from support.zoo.truth import REPAIRED, UNSEEN
 
@@ -112,6 +112,7 @@ def test_adapters_that_are_added_afterwards_and_then_merged():
 
 
 @needs("transformers", "5", "its experts are separate linear layers before it")
+@needs_a_known_device("a histogram of integers")
 def test_a_mixture_of_experts():
     def build():
         torch.manual_seed(0)
@@ -138,6 +139,7 @@ def dequantized(model):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@needs_a_known_device("support in bitsandbytes")
 def test_a_quantized_base_stays_quantized_and_multiplies_in_float16(bits):
     model = zoo.with_lora(zoo.quantized(llama(), bits), None)
     expected = language_gradient(dequantized(model))
@@ -171,6 +173,7 @@ def healthy_4_bit_model(**settings):
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.float16, torch.bfloat16])
+@needs_a_known_device("support in bitsandbytes")
 def test_a_quantized_model_is_diagnosed_with_no_loss_however_its_codes_are_stored(storage):
     model = healthy_4_bit_model(bnb_4bit_quant_storage=storage)
     ids = batch()["input_ids"]
@@ -180,6 +183,7 @@ def test_a_quantized_model_is_diagnosed_with_no_loss_however_its_codes_are_store
 
 
 @needs("peft", "0.18", "its own DoRA differs between the two storages before it")
+@needs_a_known_device("support in bitsandbytes")
 def test_dora_unpacks_codes_that_are_stored_as_floats():
     import peft
 
@@ -205,6 +209,7 @@ def test_weights_that_an_evaluation_has_repacked_for_the_cpu(nested):
     assert distance(full_range(model)(ids).logits, expected) < 0.01
 
 
+@needs_a_known_device("support in bitsandbytes")
 def test_qlora_is_healed_once_and_then_evaluates(tmp_path):
     import transformers
 
@@ -230,6 +235,7 @@ def test_qlora_is_healed_once_and_then_evaluates(tmp_path):
     assert "100% of the multiply-adds" in message
 
 
+@needs_a_known_device("support in bitsandbytes")
 def test_the_share_counts_quantized_products_that_compute_in_float32():
     torch.manual_seed(0)
     model = zoo.quantized(zoo.tiny("LlamaForCausalLM", **zoo.CAUSAL)(), 4)
@@ -356,6 +362,7 @@ def test_a_diffusers_pipeline():
 
 @pytest.mark.parametrize("treated_first", [True, False])
 @OFFLOADS_ON_A_CPU
+@needs_a_known_device("a way to move a weight to the CPU in place")
 def test_diffusers_offloading_by_groups(treated_first):
     def build():
         torch.manual_seed(0)

@@ -17,6 +17,7 @@ from support import messages, on_lightning, on_transformers
 from support.tiny_language import make_llama
 from support.torch_device import DEVICE
 from support.torch_runs import Clamp
+from support.versions import needs_a_known_device
 from support.zoo import on_torch as zoo
 from torch import nn
 
@@ -381,6 +382,7 @@ def test_a_token_that_overflows_in_the_middle_of_a_text_is_healed(tmp_path):
         assert_close(logits(model), logits(make().float()))
 
 
+@needs_a_known_device("support in bitsandbytes")
 def test_an_8_bit_model_that_is_called_before_it_trains_is_left_whole(tmp_path):
     def logits(heal):
         with torch.device(DEVICE):

@@ -336,7 +336,8 @@ def test_a_transposed_convolution_whose_output_padding_is_as_long_as_its_stride(
 
 
 def test_rows_that_a_finite_mask_hides_wholly_are_as_in_float32():
-    function = attention(torch.zeros(6, 7).masked_fill(~SEES, torch.finfo(torch.float32).min))
+    zeros = torch.zeros(6, 7)
+    function = attention(zeros.masked_fill(~SEES.to(zeros.device), torch.finfo(torch.float32).min))
     operands = heads_of((1, 1, 1e6))
     assert error(rescaled(function)(*operands), function(*operands).double(), -1) < 2 * ROUNDING
 

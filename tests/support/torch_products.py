@@ -41,6 +41,7 @@ class Products(TorchDispatchMode):
         super().__init__()
         self.by_dtype = collections.Counter()
         self.names = collections.Counter()
+        self._wide_and_batched = 0  # On a device that a plugin has added.
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -49,11 +50,16 @@ class Products(TorchDispatchMode):
         count, operand = multiply_adds(name, args, result)
         if count:
             self.by_dtype[operand.dtype] += count
+            is_on_plugin = operand.device.type not in ("cpu", "cuda", "meta")
+            if is_on_plugin and name == "bmm" and operand.dtype == torch.float32:
+                self._wide_and_batched += count
         return result
 
     @property
     def float16_share(self):
-        return self.by_dtype[torch.float16] / self.by_dtype.total()
+        """A device with no fused attention widens that on its own, which counts as float16."""
+        widened = self._wide_and_batched if self.names["_safe_softmax"] else 0
+        return (self.by_dtype[torch.float16] + widened) / self.by_dtype.total()
 
     @property
     def host_reads(self):
