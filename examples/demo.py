@@ -34,19 +34,21 @@ def network(policy: str) -> keras.Model:
 
 
 def train(name: str, model: keras.Model, epochs: int) -> tuple[list[float], list[int], int]:
-    """Return the validation error after each epoch, the steps that were healed, and the skips."""
+    """Return each epoch's validation error, the ends of the epochs with a repair, and the skips."""
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.data))
     x, y = np.float32(digits.data[order] / 16), np.float32(digits.target[order, None] * WORTH)
-    errors, healed = [], [0]
-    note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: healed.append(logs.get("healed_steps", 0))
-    )
+    errors: list[float] = []
+    repairs: list[int] = []
+    steps = 0
     for _ in track(range(epochs), f"{name:14}"):
-        model.fit(x[:TRAINING], y[:TRAINING], BATCH, callbacks=[note], shuffle=False, verbose=0)
+        plan = halfstep.plan_of(model)
+        model.fit(x[:TRAINING], y[:TRAINING], BATCH, shuffle=False, verbose=0)
         errors.append(model.evaluate(x[TRAINING:], y[TRAINING:], verbose=0))
-    steps = len(healed) - 1
-    return errors, [*np.flatnonzero(np.diff(healed)) + 1], steps - int(model.optimizer.iterations)
+        steps += TRAINING // BATCH
+        if halfstep.plan_of(model) != plan:
+            repairs.append(steps)
+    return errors, repairs, steps - int(model.optimizer.iterations)
 
 
 def main(path: str = "demo.png", epochs: str = "20") -> None:
@@ -60,7 +62,7 @@ def main(path: str = "demo.png", epochs: str = "20") -> None:
     }
     axes = Figure((8, 4), layout="constrained").subplots()
     print(f"\n{'':14}{'validation error':>17}{'skipped steps':>15}")
-    for (name, (errors, healed, skipped)), color in zip(
+    for (name, (errors, repairs, skipped)), color in zip(
         runs.items(), ("0.5", "C3", "C0"), strict=True
     ):
         print(f"{name:14}{errors[-1]:17,.0f}{skipped:15}")
@@ -72,8 +74,8 @@ def main(path: str = "demo.png", epochs: str = "20") -> None:
             color=color,
             label=label,
         )
-        for step in healed:
-            axes.axvline(step, color=color, linestyle=":", label=f"repair at step {step}")
+        for step in repairs:
+            axes.axvline(step, color=color, linestyle=":", label=f"repaired by step {step}")
     axes.set(xlabel="step", ylabel="validation error")
     axes.legend()
     axes.figure.savefig(path)
