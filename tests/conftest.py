@@ -21,6 +21,8 @@ os.environ.setdefault("USE_TORCH", "1")  # Transformers 4 would import TensorFlo
 if Path(sys.prefix, "conda-meta").is_dir():  # conda-forge's PyTorch needs this to compile.
     os.environ.setdefault("CONDA_PREFIX", sys.prefix)
 
+_MOST_MAPPINGS = 40_000  # Of the 65,530 that a process usually may have.
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
@@ -41,7 +43,17 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_logfinish():
     """Going through the graphs that earlier tests left behind takes the collector minutes."""
+    if "jax" in sys.modules and _count_mappings() > _MOST_MAPPINGS:
+        sys.modules["jax"].clear_caches()
+        gc.unfreeze()
+        gc.collect()
     gc.freeze()
+
+
+def _count_mappings():
+    """Each program that XLA compiles maps memory, and it crashes when Linux allows no more."""
+    maps = Path("/proc/self/maps")
+    return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
 @pytest.fixture(autouse=True)
