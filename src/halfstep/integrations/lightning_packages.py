@@ -1,5 +1,6 @@
 """Lightning comes as two packages with the same code, whose classes know nothing of each other."""
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -29,6 +30,7 @@ PACKAGES = [
 """Those that are installed. With neither, the import of the first one raises."""
 
 
+@functools.cache
 def part(package: ModuleType, name: str) -> ModuleType:
     """One of a package's modules, by a name such as "core.saving"."""
     return importlib.import_module(f"{package.__name__}.{name}")

@@ -17,7 +17,6 @@ from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.ranges import FLOAT16_MAX
 from halfstep.jax import _static_leaves
 from halfstep.jax._call_probe import CallProbe
-from halfstep.jax._check_budget import CheckBudget
 from halfstep.jax._gauges import HiddenFailures
 from halfstep.jax._model import Carry
 from halfstep.jax._nnx import Changes, Mutables
@@ -27,6 +26,7 @@ from halfstep.jax._repaired import Function
 from halfstep.jax._tracing import Split
 from halfstep.jax._watcher import is_float_array
 from halfstep.step.calls import Answer, AnsweringCall, CallHealer
+from halfstep.step.check_budget import CheckBudget
 from halfstep.step.engine import Batch
 from halfstep.step.repeatable import Undo
 

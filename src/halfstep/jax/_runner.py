@@ -16,13 +16,13 @@ from halfstep.core.status import StallMonitor, Status
 from halfstep.diagnosis.plan import ALL_RESCALED, Plan
 from halfstep.diagnosis.trace import Probe
 from halfstep.jax import _stored
-from halfstep.jax._check_budget import CheckBudget
 from halfstep.jax._layout import Layout, bytes_on_devices, mesh_sharding_in
 from halfstep.jax._model import Carry, Model
 from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._repeatable import JaxStep
 from halfstep.jax._run import Run
 from halfstep.step import records
+from halfstep.step.check_budget import CheckBudget
 from halfstep.step.engine import Batch
 from halfstep.step.repeatable import Undo
 from halfstep.step.supervisor import Supervisor

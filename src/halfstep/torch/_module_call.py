@@ -83,8 +83,11 @@ class ModuleCall(AnsweringCall):
         """The first -inf costs two more passes, to learn whether float32 gives it too."""
         result = self._run(float32)
         lowest, highest = _ends_of(result)
-        if not math.isfinite(highest) or float32 or self._earlier.has_masks or lowest > -math.inf:
-            return Answer(result, math.isfinite(highest))
+        if not math.isfinite(highest):
+            return Answer(result, is_finite=False)
+        may_hold_minus_inf = float32 or self._earlier.has_masks
+        if may_hold_minus_inf or lowest > -math.inf:
+            return Answer(result, is_finite=True)
         self.rewind()
         on_purpose = _count_minus_inf(self._run(float32=True))
         self._earlier.has_masks = on_purpose >= _count_minus_inf(result)

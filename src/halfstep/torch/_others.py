@@ -89,11 +89,11 @@ class Models:
         own = {outer: _precision.current_plan(member) for outer, member in self.members.items()}
         of_ranks = arrays.gather(own, ranks, device)
         for outer, member in self.members.items():
-            plans = [plans[outer] for plans in of_ranks if outer in plans]
+            plans = [of_rank[outer] for of_rank in of_ranks if outer in of_rank]
             merged = functools.reduce(operator.or_, plans)
             if merged.treatments != own[outer].treatments:
                 _precision.apply(member, merged)
-        return any(plans != of_ranks[0] for plans in of_ranks)
+        return any(of_rank != of_ranks[0] for of_rank in of_ranks)
 
     def divided(self, treatments: dict[str, Treatment]) -> dict[str, dict[str, Treatment]]:
         """For each model that has any, its treatments, by its own paths."""

@@ -20,6 +20,7 @@ from halfstep._text import printable
 from halfstep.diagnosis.trace import ROOT
 from halfstep.integrations import bitsandbytes, offloading, torchmetrics
 from halfstep.step.calls import CallHealer
+from halfstep.step.check_budget import CheckBudget
 from halfstep.step.messages import Messages
 from halfstep.torch import _compat, _layers, _locks, _lockstep, _own_passes
 from halfstep.torch._copies import MutationCache
@@ -32,9 +33,6 @@ _GIVEN_AN_ITERATOR = (
     "A call of the model is given an iterator, so halfstep cannot make it again, and does not "
     "heal it. Pass a list instead."
 )
-
-_FREE_CHECKS = 5
-_STEPS_FOR_A_CHECK = 100
 
 
 class Wrapping(NamedTuple):
@@ -144,7 +142,7 @@ class _WatchedCall:
         self._lock = _locks.of(model)
         self.lets_next_call_through = False
         self._follows_a_step = False
-        self._steps_to_spend = _FREE_CHECKS * _STEPS_FOR_A_CHECK  # In steps and calls.
+        self._budget = CheckBudget()
         self._earlier: dict[bool, EarlierCalls] = {}  # By whether it is in training mode.
         self._needs_other_ranks: dict[bool, bool] = {}  # Likewise.
         _compat.keep_from_replicas(_WatchedCall)
@@ -175,13 +173,12 @@ class _WatchedCall:
         """The next call may be the first of an evaluation."""
         self._healer.is_run_diverging = seems_to_diverge
         self._follows_a_step = True
-        self._steps_to_spend += 1
+        self._budget.earn(1)
 
     def _count_call(self) -> None:
         """Check the first call after training, unless the two alternate too often for that."""
-        self._steps_to_spend += 1
-        if self._follows_a_step and self._steps_to_spend >= _STEPS_FOR_A_CHECK:
-            self._steps_to_spend -= _STEPS_FOR_A_CHECK
+        self._budget.earn(1)
+        if self._follows_a_step and self._budget.spend():
             self.check_next()
         self._follows_a_step = False
 
