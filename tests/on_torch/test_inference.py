@@ -228,13 +228,19 @@ def test_a_result_of_any_form_is_looked_into(pack, unpack):
         assert_close(unpack(in_float16(model, x)), make_network()(x).detach())
 
 
-def test_minus_inf_is_healed_unless_float32_gives_it_too():
-    class Masks(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).masked_fill(x == 0, -torch.inf)
+class MasksZeros(nn.Linear):
+    """Gives -inf where its input is 0, and overflows to -inf where that is 1e3."""
 
-    model = Masks(2, 2, bias=False, device=DEVICE)
-    model.weight.data = torch.eye(2, device=DEVICE) * -1e3
+    def __init__(self, width):
+        super().__init__(width, width, bias=False, device=DEVICE)
+        self.weight.data = torch.eye(width, device=DEVICE) * -1e3
+
+    def forward(self, x):
+        return super().forward(x).masked_fill(x == 0, -torch.inf)
+
+
+def test_minus_inf_is_healed_unless_float32_gives_it_too():
+    model = MasksZeros(2)
     other = copy.deepcopy(model)
     trainer_of(model), trainer_of(other)
     with messages.recorded() as caught:
@@ -244,6 +250,19 @@ def test_minus_inf_is_healed_unless_float32_gives_it_too():
     with pytest.warns(RuntimeWarning, match=REPAIRED):
         result = in_float16(model, torch.tensor([[1.0, 1e3]], device=DEVICE))
     assert_close(result, torch.tensor([[-1e3, -1e6]]))
+
+
+def test_an_overflow_to_minus_inf_is_found_after_a_true_mask():
+    model = MasksZeros(3)
+    trainer_of(model)
+    with messages.recorded() as caught:
+        in_float16(model, torch.tensor([[0.0, 1.0, 1.0]], device=DEVICE))
+        in_float16(model, torch.tensor([[0.0, 0.0, 1.0]], device=DEVICE))
+    assert said(caught) == []
+    x = torch.tensor([[0.0, 1.0, 1.0], [0.0, 1.0, 1e3]], device=DEVICE)
+    with pytest.warns(RuntimeWarning, match=REPAIRED):
+        result = in_float16(model, x)
+    torch.testing.assert_close(result, MasksZeros(3)(x), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("too_large", [False, True], ids=["healthy", "broken"])

@@ -13,6 +13,7 @@ from halfstep._errors import IndivisibleBatchError
 from halfstep.diagnosis.plan import Plan
 from halfstep.diagnosis.trace import Batch, Probe, Trace
 from halfstep.step.calls import Answer, AnsweringCall
+from halfstep.step.masks import Masks, Shares
 from halfstep.step.repeatable import Undo
 from halfstep.torch import _batches, _compat, _layers, _precision, _treated, _users_state
 from halfstep.torch._attributes import AttributeSnapshot
@@ -46,11 +47,11 @@ class EarlierCalls:
 
     Attributes:
         may_change_model: If not, only the module's own attributes are put back, and no others.
-        has_masks: Whether its results hold -inf in float32 too, as scores may on purpose.
+        masks: The -inf that its results hold in float32 too, as scores may on purpose.
     """
 
     may_change_model: bool = True
-    has_masks: bool = False
+    masks: Masks = dataclasses.field(default_factory=Masks)
 
 
 class ModuleCall(AnsweringCall):
@@ -80,19 +81,21 @@ class ModuleCall(AnsweringCall):
             self.doubt_of_inputs = _OUTSIDE_THE_CALL
 
     def attempt(self, float32: bool = False) -> Answer:
-        """The first -inf costs two more passes, to learn whether float32 gives it too."""
+        """A new share of -inf costs two more passes, to learn whether float32 gives it too."""
         result = self._run(float32)
         lowest, highest = _ends_of(result)
         if not math.isfinite(highest):
             return Answer(result, is_finite=False)
-        may_hold_minus_inf = float32 or self._earlier.has_masks
-        if may_hold_minus_inf or lowest > -math.inf:
+        if float32 or lowest > -math.inf:
+            return Answer(result, is_finite=True)
+        shares = _shares_of_minus_inf(result)
+        if self._earlier.masks.is_known(shares):
             return Answer(result, is_finite=True)
         self.rewind()
-        on_purpose = _count_minus_inf(self._run(float32=True))
-        self._earlier.has_masks = on_purpose >= _count_minus_inf(result)
+        on_purpose = _shares_of_minus_inf(self._run(float32=True))
+        is_mask = self._earlier.masks.confirm(shares, on_purpose)
         self.rewind()
-        return Answer(self._run(float32=False), self._earlier.has_masks)
+        return Answer(self._run(float32=False), is_finite=is_mask)
 
     def _run(self, float32: bool) -> object:
         args, kwargs = self.batch
@@ -196,8 +199,8 @@ def _ends_of(result: object) -> tuple[float, float]:
     return lows.min().item(), highs.abs().max().item()
 
 
-def _count_minus_inf(result: object) -> int:
-    return sum(int(x.isneginf().sum()) for x in _measurable_in(result))
+def _shares_of_minus_inf(result: object) -> Shares:
+    return tuple(int(x.isneginf().sum()) / x.numel() for x in _measurable_in(result))
 
 
 def can_be_repeated(batch: Batch) -> bool:
