@@ -57,11 +57,10 @@ $(KERAS_LANES): lane-%: $(VENV)/installed
 .venv-newest/bin/pip:
 	micromamba create --quiet --yes -p ./.venv-newest -c conda-forge python=3.13 pytorch-cpu pip
 
-.venv-oldest/installed: PINS = --constraint tests/oldest.txt
-.venv-oldest/installed .venv-newest/installed: %/installed: pyproject.toml | %/bin/pip
+.venv-oldest/installed .venv-newest/installed: .venv-%/installed: pyproject.toml tests/%.txt | .venv-%/bin/pip
 	# conda-forge's optree needs a newer C++ runtime than TensorFlow may have loaded.
-	$*/bin/pip install --quiet --force-reinstall --no-deps optree
-	$*/bin/pip install --quiet $(PINS) --editable ".[test]"
+	$(@D)/bin/pip install --quiet --force-reinstall --no-deps optree
+	$(@D)/bin/pip install --quiet --constraint tests/$*.txt --editable ".[test]"
 	# keras-hub asks for a later Keras and for tensorflow-text, but runs on 3.13 without either.
-	$*/bin/pip install --quiet --no-deps $(PINS) keras-hub
+	$(@D)/bin/pip install --quiet --no-deps --constraint tests/$*.txt keras-hub
 	touch $@
