@@ -438,7 +438,13 @@ def is_running_code_as_written() -> bool:
         return False
     is_recomputing = torch._C._current_graph_task_id() != -1
     has_dispatch_mode = torch._C._len_torch_dispatch_stack() > 0
-    return not (is_recomputing or has_dispatch_mode or torch.fx._symbolic_trace._is_fx_tracing_flag)
+    return not (is_recomputing or has_dispatch_mode or _is_fx_tracing())
+
+
+def _is_fx_tracing() -> bool:
+    """The function that all versions have logs a warning in those that have its successor."""
+    tracing = torch.fx._symbolic_trace
+    return getattr(tracing, "is_fx_symbolic_tracing", tracing.is_fx_tracing)()
 
 
 def differentiates_half_precision() -> bool:
