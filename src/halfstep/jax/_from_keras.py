@@ -26,6 +26,7 @@ from halfstep.jax._opt_state import LossScaledState
 from halfstep.jax._runner import Runner
 from halfstep.step.calls import Answer, AnsweringCall
 from halfstep.step.engine import Batch, Logs
+from halfstep.step.masks import Masks
 from halfstep.step.repeatable import Undo
 
 with _extras.frameworks_for("jax.Trainer.from_keras"):
@@ -46,7 +47,7 @@ with _extras.frameworks_for("jax.Trainer.from_keras"):
     from halfstep.keras._engine import has_own_step
     from halfstep.keras._extra_checks import ExtraChecks
     from halfstep.keras._inference import LoopHealer
-    from halfstep.keras._masks import Masks
+    from halfstep.keras._masks import are_masks
     from halfstep.keras._models import Models
     from halfstep.keras._optimizer import LossScaleOptimizer, wrapped
     from halfstep.keras._repeatable import in_rows
@@ -203,7 +204,7 @@ class _Call(AnsweringCall):
             return True
         if float32:
             return _measuring.hold_only_masks(outputs)
-        return self._masks.explain(outputs, lambda: floats_in(self._run(True)[0]))
+        return are_masks(outputs, self._masks, lambda: floats_in(self._run(True)[0]))
 
     def rewind(self) -> None:
         pass

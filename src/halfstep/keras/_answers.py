@@ -1,7 +1,5 @@
 """A `test_function` or a `predict_function` that heals."""
 
-import math
-
 import keras
 
 from halfstep.core.state import Tensor
@@ -11,10 +9,11 @@ from halfstep.keras._backends import FitAdapter, replicas, state
 from halfstep.keras._backends.base import Function, FunctionCall
 from halfstep.keras._computations import floats_in
 from halfstep.keras._functions import Functions
+from halfstep.keras._masks import are_masks
 from halfstep.keras._repeatable import KerasCall
 from halfstep.step.calls import Answer, AnsweringCall, CallHealer
 from halfstep.step.engine import Logs
-from halfstep.step.masks import Masks, Shares
+from halfstep.step.masks import Masks
 
 
 class AnsweringFunction:
@@ -140,21 +139,9 @@ class _Prediction(InferenceCall):
         return Answer(outputs, all(self.gather(is_finite)))
 
     def _hold_only_masks(self, tensors: list[Tensor], float32: bool) -> bool:
-        if not _measuring.hold_only_masks(tensors):
-            return False
         if float32 or not self.is_alone:
-            return True
-        shares = _shares_not_finite(tensors)
-        if self._masks.is_known(shares):
-            return True
-        in_float32 = floats_in(self._repeat_in_float32())
-        return self._masks.confirm(shares, _shares_not_finite(in_float32))
-
-
-def _shares_not_finite(tensors: list[Tensor]) -> Shares:
-    return tuple(
-        _measuring.count_not_finite(tensor) / max(math.prod(tensor.shape), 1) for tensor in tensors
-    )
+            return _measuring.hold_only_masks(tensors)
+        return are_masks(tensors, self._masks, lambda: floats_in(self._repeat_in_float32()))
 
 
 def has_finite_scores(call: AnsweringCall) -> bool:
