@@ -5,7 +5,6 @@ import contextvars
 import functools
 import inspect
 import threading
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,9 +68,7 @@ class Patch:
         stored = inspect.getattr_static(self._owner, self._name, None)
         is_class_method = isinstance(stored, classmethod)
         original = stored.__func__ if is_class_method else getattr(self._owner, self._name)
-        if isinstance(stored, types.ClassMethodDescriptorType):  # One that is written in C.
-            is_class_method = True
-            original = stored
+        to_restore = stored if isinstance(stored, classmethod | staticmethod) else original
 
         def dispatch(*args: object, **kwargs: object) -> object:
             detour = self._detour.get()
@@ -81,7 +78,7 @@ class Patch:
         try:
             yield
         finally:
-            setattr(self._owner, self._name, stored if is_class_method else original)
+            setattr(self._owner, self._name, to_restore)
 
     @contextlib.contextmanager
     def through(self, detour: Callable[..., object]) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -138,6 +139,21 @@ def test_a_node_knows_its_autograd_function():
     result = Copy.apply(torch.ones(1, requires_grad=True))
     assert _compat.is_backward_of(result.grad_fn, Copy)
     assert not _compat.is_backward_of(result.sin().grad_fn, Copy)
+
+
+def test_a_node_that_runs_within_a_block_is_freed_with_its_result():
+    class Gradient(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient * (1 + _compat.is_autocast_on()))
+
+    x = torch.ones(1, requires_grad=True)
+    result = Gradient.apply(x)
+    node = weakref.ref(result.grad_fn)
+    _compat.run_backward_within(node(), lambda: torch.autocast("cpu"))
+    result.backward()
+    assert x.grad == 2
+    del result
+    assert node() is None
 
 
 def test_autocast_is_noticed():

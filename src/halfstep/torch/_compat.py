@@ -56,10 +56,11 @@ EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 AUTOCAST_SWITCH = Patch(torch, "set_autocast_enabled")
 AUTOCAST_DTYPE = Patch(torch, "set_autocast_dtype")
 
-# Both keep code to run in the backward pass, where no mode of the forward pass is in force.
+# All three keep code to run in the backward pass, where no mode of the forward pass is in force.
 CHECKPOINT_FRAME = Patch(torch.utils.checkpoint, "_CheckpointFrame")
-# `Function.apply` itself may have been bound to a name long before. It goes on to its parent's.
-CUSTOM_FUNCTION = Patch(torch.autograd.function._SingleLevelFunction, "apply")
+REENTRANT_CHECKPOINT = Patch(torch.utils.checkpoint.CheckpointFunction, "forward")
+# `Function.apply` may have been bound to a name long before, but each call of it makes a node.
+NEW_CUSTOM_NODE = Patch(torch.autograd.function.BackwardCFunction, "__init__")
 
 MODULE_CALL = Patch(nn.Module, "_call_impl")
 """A hook on all modules would be for all threads, and would run after `forward` is looked up."""
@@ -83,6 +84,7 @@ SCRIPT = "__prepare_scriptable__"
 WHOLE_CALL = "_compiled_call_impl"
 """What a call of a module runs in place of `CALL`, if it is set. Pickles leave it out."""
 
+_BACKWARD_METHODS = ("apply", "apply_boxed")  # Autograd calls one. Older nodes lack the second.
 _END_OF_JOIN = "_sync_final_model"
 _FRAMES_FOR_TRACING = 4000
 
@@ -425,6 +427,21 @@ def leave_fused_path(module: nn.Module) -> None:
 def is_backward_of(node: object, function: type) -> bool:
     """Whether a node of the graph comes from that subclass of `torch.autograd.Function`."""
     return getattr(node, "_forward_cls", None) is function
+
+
+def run_backward_within(
+    node: object, block: Callable[[], contextlib.AbstractContextManager[object]]
+) -> None:
+    """Have a custom function's node run in that block. A new node cannot take hooks yet."""
+    reference = weakref.ref(node)  # A cycle would keep what the node has saved.
+
+    def within(name: str, *gradients: object) -> object:
+        living = reference()
+        with block():
+            return getattr(type(living), name)(living, *gradients)
+
+    for name in _BACKWARD_METHODS:
+        vars(node)[name] = functools.partial(within, name)
 
 
 def is_in_backward() -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from halfstep._errors import is_out_of_memory
 from halfstep.torch import _compat
@@ -80,7 +79,8 @@ def _run_outermost(
         stack.enter_context(scales.sharing())
         if torch.is_grad_enabled():  # What is put off until the backward pass has to be told.
             stack.enter_context(_compat.CHECKPOINT_FRAME.through(_checkpoint_frame))
-            stack.enter_context(_compat.CUSTOM_FUNCTION.through(_apply_custom_function))
+            stack.enter_context(_compat.REENTRANT_CHECKPOINT.through(_reentrant_checkpoint))
+            stack.enter_context(_compat.NEW_CUSTOM_NODE.through(_new_custom_node))
         stack.enter_context(Widening(rescaled))
         return code(*args, **kwargs)
 
@@ -97,34 +97,19 @@ def _checkpoint_frame(
     return make_frame(_under_this_treatment(recompute), *others)
 
 
-def _apply_custom_function(
-    apply: Callable[..., object], cls: type, *args: Any, **kwargs: Any
-) -> Any:
+def _reentrant_checkpoint(
+    forward: Callable[..., object], node: object, code: Callable[..., object], *others: object
+) -> object:
+    return forward(node, _under_this_treatment(code), *others)
+
+
+def _new_custom_node(initialize: Callable[[object], None], node: object) -> None:
     """Its backward pass has to be treated too, as it may use weights in half precision."""
+    initialize(node)
     mode = _compat.innermost_function_mode()
-    if not isinstance(mode, Widening):
-        return apply(cls, *args, **kwargs)
-    if cls is torch.utils.checkpoint.CheckpointFunction:
-        return apply(cls, _under_this_treatment(args[0]), *args[1:], **kwargs)
-    result = apply(cls, *args, **kwargs)
-    node = _node_of(result, cls)
-    if node is not None:
-        _treat_backward_pass(node, mode.rescaled)
-    return result
-
-
-def _node_of(result: object, cls: type) -> Node | None:
-    """What runs the backward pass of the autograd function that gave this result."""
-    for output in result if isinstance(result, tuple) else [result]:
-        if isinstance(output, Tensor) and _compat.is_backward_of(output.grad_fn, cls):
-            return output.grad_fn
-    return None
-
-
-def _treat_backward_pass(node: Node, rescaled: bool) -> None:
-    """After an exception, autograd itself puts the thread's modes back."""
-    node.register_prehook(lambda _: _compat.resume_function_mode(Widening(rescaled)))
-    node.register_hook(lambda *_: _compat.leave_function_mode())
+    is_checkpoint = _compat.is_backward_of(node, torch.utils.checkpoint.CheckpointFunction)
+    if isinstance(mode, Widening) and not is_checkpoint:
+        _compat.run_backward_within(node, functools.partial(Widening, mode.rescaled))
 
 
 def may_want_half_precision(error: Exception, module: nn.Module) -> bool:
