@@ -184,7 +184,11 @@ def test_generation_heals(gemma, change):
     assert [text[:29] for text in texts] == ["Generation: halfstep repaired"]
 
 
-@pytest.mark.parametrize("sampler", ["top_k", "beam"])
+# Gemma 3 slices its mask beyond its end for the second beam, which TensorFlow refuses.
+BEAM = pytest.param("beam", marks=pytest.mark.backends("jax", "torch"))
+
+
+@pytest.mark.parametrize("sampler", ["top_k", BEAM])
 def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, sampler):
     """Only the tokens that are not in the prompt have embeddings too large for float16."""
     prompt = {**PROMPT, "token_ids": np.where(PROMPT["padding_mask"], IDS % 3 + 1, 0)}
