@@ -172,7 +172,7 @@ def test_a_product_that_the_plan_feeds_in_float32_is_rescaled_too():
 
 
 # On PyTorch, an older Keras has no fused GRU for the CPU, and runs one more step.
-GRU_STEPS = 4 if at_least("keras", "3.16") or keras.backend.backend() != "torch" else 5
+GRU_STEPS = 4 if at_least("keras", "3.15") or keras.backend.backend() != "torch" else 5
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A tiny Gemma 3 from keras-hub, which overflows float16, and clamps to its limit."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -21,12 +23,17 @@ PROMPT = {"token_ids": IDS, "images": NO_IMAGES, "padding_mask": np.tile(np.aran
 def gemma():
     keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
 
-    def make(policy):
+    def make(policy, version=3):
         keras.utils.set_random_seed(0)
         keras.config.set_dtype_policy(policy)
-        backbone = keras_hub.models.Gemma3Backbone(
+        if version == 3:
+            make_backbone = functools.partial(keras_hub.models.Gemma3Backbone, image_size=None)
+            make_task = keras_hub.models.Gemma3CausalLM
+        else:
+            make_backbone = keras_hub.models.GemmaBackbone
+            make_task = keras_hub.models.GemmaCausalLM
+        backbone = make_backbone(
             vocabulary_size=50,
-            image_size=None,
             num_layers=2,
             num_query_heads=2,
             num_key_value_heads=1,
@@ -41,7 +48,7 @@ def gemma():
                 weight.assign(np.full(weight.shape, 6e4, "float32"))
             if "ffw_linear" in weight.path:
                 weight.assign(weight * 3e5)
-        return compiled(keras_hub.models.Gemma3CausalLM(backbone=backbone, preprocessor=None))
+        return compiled(make_task(backbone=backbone, preprocessor=None))
 
     yield make
     keras.config.set_dtype_policy("float32")
@@ -184,20 +191,17 @@ def test_generation_heals(gemma, change):
     assert [text[:29] for text in texts] == ["Generation: halfstep repaired"]
 
 
-# Gemma 3 slices its mask beyond its end for the second beam, which TensorFlow refuses.
-BEAM = pytest.param("beam", marks=pytest.mark.backends("jax", "torch"))
-
-
-@pytest.mark.parametrize("sampler", ["top_k", BEAM])
-def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, sampler):
+# For a second beam, Gemma 3 slices its mask beyond its end, so the beams are Gemma 2's.
+@pytest.mark.parametrize(("sampler", "version"), [("top_k", 3), ("beam", 2)])
+def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, sampler, version):
     """Only the tokens that are not in the prompt have embeddings too large for float16."""
     prompt = {**PROMPT, "token_ids": np.where(PROMPT["padding_mask"], IDS % 3 + 1, 0)}
-    prompt = {name: array[:1] for name, array in prompt.items()}  # Gemma 3's beams need that.
+    prompt = {name: array[:1] for name, array in prompt.items()}
 
     def made(policy):
         import keras_hub
 
-        model = only_clamping(gemma(policy))
+        model = only_clamping(gemma(policy, version))
         for weight in model.weights:
             if "post_ffw_norm" in weight.path:
                 weight.assign(weight * 0)
