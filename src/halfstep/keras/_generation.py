@@ -78,7 +78,7 @@ class _Generation(InferenceCall):
             outputs = function(dict(self._inputs), stop_token_ids=self._stop_token_ids)
         is_finite = not self._flag.numpy().any()
         if not is_finite:
-            self._flag.assign(ops.zeros_like(self._flag))
+            self._flag.assign(ops.zeros_like(self._flag.value))
             self._note_first_failure(outputs)
         return Answer(outputs, all(self.gather(is_finite)))
 
@@ -105,7 +105,8 @@ class _Generation(InferenceCall):
             logits, *rest = results
             # A mask may be -inf, but not on every token.
             is_finite = ops.all(logits < np.inf) & ops.all(ops.max(logits, axis=-1) > -np.inf)
-            self._flag.assign(ops.where(is_finite, self._flag, ops.ones_like(self._flag)))
+            flag = self._flag.value
+            self._flag.assign(ops.where(is_finite, flag, ops.ones_like(flag)))
             # A sampler may raise on NaN, and the tokens that led to it would be lost. Later
             # attempts may raise, but a compiled function also serves the first of other calls.
             if not self._has_failed or control.is_symbolic(logits):
