@@ -2,10 +2,12 @@
 
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from support.torch_products import Products
@@ -176,14 +178,27 @@ def vae_decoder() -> nn.Module:
     return scaled(vae.decoder, {"up_blocks.0.resnets.1.conv2": 1e4, "0.upsamplers.0.conv": 100})
 
 
+# A ReLU that flips moves these models' gradients by a few percent, so their errors depend on the
+# very weights. The files hold what Transformers 5.27 draws from seed 0. Other versions draw others.
+STORED_WEIGHTS = {
+    "T5ForConditionalGeneration": "t5.safetensors",
+    "ResNetForImageClassification": "resnet.safetensors",
+}
+
+
 def tiny(
     cls: str, gains: dict[str, float] | None = None, **settings: Any
 ) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
         import transformers
 
-        model = getattr(transformers, cls)
-        return scaled(model(model.config_class(**settings)), gains or {})
+        kind = getattr(transformers, cls)
+        model = kind(kind.config_class(**settings))
+        if cls in STORED_WEIGHTS:
+            weights = load_file(Path(__file__).with_name(STORED_WEIGHTS[cls]))
+            for name, weight in model.named_parameters():
+                weight.data.copy_(weights[name])
+        return scaled(model, gains or {})
 
     return build
 
