@@ -60,6 +60,7 @@ def _count_mappings():
 def _fresh_accelerate_state():
     """Accelerate keeps one precision and one device for the whole process."""
     yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 sets it.
     state = sys.modules.get("accelerate.state")
     if state is not None:
         state.AcceleratorState._reset_state(reset_partial_state=True)

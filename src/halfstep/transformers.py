@@ -62,3 +62,16 @@ def _refuse_what_cannot_be_guarded(trainer: transformers.Trainer) -> None:
     for reason, applies in reasons.items():
         if applies:
             raise ValueError(f"halfstep.transformers.prepare does not work with {reason}.")
+    _refuse_another_mixed_precision(trainer)
+
+
+def _refuse_another_mixed_precision(trainer: transformers.Trainer) -> None:
+    """Accelerate's own autocast would overrule halfstep's, whatever the arguments say."""
+    precision = trainer.accelerator.mixed_precision
+    if precision not in ("no", "fp16"):
+        raise ValueError(
+            f"Accelerate is set to {precision}, so this trainer would not run in float16. That "
+            "comes from the settings of `accelerate launch`, or on Transformers 4 from earlier "
+            "training arguments that had bf16=True. Launch with `--mixed_precision no`, or set "
+            'os.environ["ACCELERATE_MIXED_PRECISION"] = "no" before you make the arguments.'
+        )

@@ -143,9 +143,21 @@ def test_what_cannot_be_guarded_is_refused(tmp_path):
             (loss := model(**inputs).loss).backward()
             return loss.detach()
 
-    with pytest.raises(ValueError, match="bf16=False"):
-        prepare(trainer_of(llama(), tmp_path, bf16=True, use_cpu=True))
     with pytest.raises(ValueError, match="weights are float16"):
         prepare(trainer_of(llama().half(), tmp_path)).train()
     with pytest.raises(ValueError, match="was not scaled"):
         prepare(trainer_of(llama(), tmp_path, Bypasses)).train()
+    with pytest.raises(ValueError, match="bf16=False"):
+        prepare(trainer_of(llama(), tmp_path, bf16=True, use_cpu=True))
+
+
+def test_bfloat16_from_accelerates_launcher_is_refused_and_the_advice_works(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    with pytest.raises(ValueError, match=r"Accelerate is set to bf16.*ACCELERATE_MIXED_PRECISION"):
+        prepare(trainer_of(llama(), tmp_path, use_cpu=True))
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    model, dtypes = llama(), set()
+    model.lm_head.register_forward_hook(lambda module, args, result: dtypes.add(result.dtype))
+    prepare(trainer_of(model, tmp_path, use_cpu=True)).train()
+    assert dtypes == {torch.float16}
