@@ -84,7 +84,9 @@ def float16_share(function, arguments):
 
 def _count_jax(function, arguments, counts):
     import jax
-    from jax.extend.core import jaxprs_in_params
+    from jax.extend import core
+
+    home = core if hasattr(core, "jaxprs_in_params") else jax.core  # Later versions moved it.
 
     def visit(jaxpr, times):
         for equation in jaxpr.eqns:
@@ -98,7 +100,7 @@ def _count_jax(function, arguments, counts):
                     output_axis = equation.params["dimension_numbers"].rhs_spec[0]
                     terms = right.size // right.shape[output_axis]
                 counts[left.dtype == right.dtype == "float16"] += times * result.size * terms
-            for inner in jaxprs_in_params(equation.params):
+            for inner in home.jaxprs_in_params(equation.params):
                 visit(inner, times * equation.params.get("length", 1))
 
     visit(jax.make_jaxpr(function)(*arguments).jaxpr, 1)
