@@ -159,5 +159,5 @@ def test_bfloat16_from_accelerates_launcher_is_refused_and_the_advice_works(tmp_
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     model, dtypes = llama(), set()
     model.lm_head.register_forward_hook(lambda module, args, result: dtypes.add(result.dtype))
-    prepare(trainer_of(model, tmp_path, use_cpu=True)).train()
+    prepare(trainer_of(model, tmp_path)).train()
     assert dtypes == {torch.float16}
