@@ -130,7 +130,7 @@ def step(shape: Transformer, dtypes: list[str]) -> dict[str, Case]:
     def trainer(**options: Any) -> Case:
         start, ours = time.perf_counter(), halfstep.jax.Trainer(loss, params, adam, **options)
         ours.step(batch)
-        [executable] = ours._step.executables.values()
+        [executable] = ours._placed.compiled_step().executables.values()
         temp = executable.memory_analysis().temp_size_in_bytes / weights
         facts = {"compile s": time.perf_counter() - start, "temp / weights": temp}
         logs = {}
