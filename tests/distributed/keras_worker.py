@@ -1,6 +1,5 @@
 """One process of the Keras tests: a PyTorch rank, or all of TensorFlow's replicas."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ import keras
 import numpy as np
 from support import agreement, problem
 from support.keras_runs import make_model, values
+from support.processes import finish
 
 import halfstep
 
@@ -136,4 +136,4 @@ def on_torch():
 
 
 results = on_tensorflow() if keras.backend.backend() == "tensorflow" else on_torch()
-(folder / f"{rank}.json").write_text(json.dumps(results))
+finish(folder, rank, results)

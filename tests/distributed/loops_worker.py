@@ -1,6 +1,5 @@
 """One rank of Transformers' trainer or of Lightning's under DDP. Only rank 1 meets large values."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from support.processes import finish
 
 import halfstep
 
@@ -146,6 +146,6 @@ for train in (with_transformers, with_lightning):
         "error": ((actual - expected).norm() / (expected - start).norm()).item(),
         "weights": actual.tolist(),
     }
-(folder / f"{rank}.json").write_text(json.dumps(results))
 dist.barrier()
 dist.destroy_process_group()
+finish(folder, rank, results)

@@ -1,7 +1,6 @@
 """One rank of a run with `heal=True`, in which one rank alone is in trouble."""
 
 import datetime
-import json
 import sys
 import warnings
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from support.messages import FAILED_DIAGNOSIS
+from support.processes import finish
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
@@ -73,6 +73,6 @@ for batch in batches:
         reference_optimizer.step()
 
 error = (flat(model) - flat(reference)).norm() / (flat(reference) - flat(make_model())).norm()
-(folder / f"{rank}.json").write_text(json.dumps({"applied": applied, "error": error.item()}))
 dist.barrier()
 dist.destroy_process_group()
+finish(folder, rank, {"applied": applied, "error": error.item()})

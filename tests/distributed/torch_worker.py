@@ -1,6 +1,5 @@
 """One rank of the PyTorch tests."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from support import agreement, problem, torch_range
+from support.processes import finish
 from support.torch_products import Products
 from support.torch_runs import loss_fn, make_model, mean_over_tokens
 from support.versions import at_least
@@ -213,6 +213,6 @@ for engine in ENGINES:
     results[f"deep sam {engine}"] = deep(engine, sam=halfstep.SAM(1.0, adaptive=True))
 results["collective"] = collective_into_a_buffer()
 results["uneven"] = uneven()
-(folder / f"{rank}.json").write_text(json.dumps(results))
 dist.barrier()
 dist.destroy_process_group()
+finish(folder, rank, results)

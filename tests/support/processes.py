@@ -34,3 +34,14 @@ def launch(script, folder, *args, ranks=2, timeout=240, **env):
             process.kill()
             process.wait()
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def finish(folder, rank, results):
+    """Leave a rank's results for `launch`, and end its process.
+
+    Gloo's threads now and then abort a process while Python shuts down, so that is left out.
+    """
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
