@@ -1,5 +1,6 @@
 """One process of the Keras tests: a PyTorch rank, or all of TensorFlow's replicas."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -130,10 +131,10 @@ def on_torch():
                     results[f"{kind} {name}"] = play(
                         compiled(), scenario, fit_part if kind == "data" else fit
                     )
-    dist.barrier()
-    dist.destroy_process_group()
     return results
 
 
-results = on_tensorflow() if keras.backend.backend() == "tensorflow" else on_torch()
-finish(folder, rank, results)
+if keras.backend.backend() == "tensorflow":  # Its replicas are all in this process.
+    (folder / f"{rank}.json").write_text(json.dumps(on_tensorflow()))
+else:
+    finish(folder, rank, on_torch())

@@ -146,6 +146,4 @@ for train in (with_transformers, with_lightning):
         "error": ((actual - expected).norm() / (expected - start).norm()).item(),
         "weights": actual.tolist(),
     }
-dist.barrier()
-dist.destroy_process_group()
 finish(folder, rank, results)

@@ -73,6 +73,4 @@ for batch in batches:
         reference_optimizer.step()
 
 error = (flat(model) - flat(reference)).norm() / (flat(reference) - flat(make_model())).norm()
-dist.barrier()
-dist.destroy_process_group()
 finish(folder, rank, {"applied": applied, "error": error.item()})

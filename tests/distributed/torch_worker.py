@@ -213,6 +213,4 @@ for engine in ENGINES:
     results[f"deep sam {engine}"] = deep(engine, sam=halfstep.SAM(1.0, adaptive=True))
 results["collective"] = collective_into_a_buffer()
 results["uneven"] = uneven()
-dist.barrier()
-dist.destroy_process_group()
 finish(folder, rank, results)

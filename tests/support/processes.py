@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from support.messages import FAILED_DIAGNOSIS
@@ -37,11 +38,15 @@ def launch(script, folder, *args, ranks=2, timeout=240, **env):
 
 
 def finish(folder, rank, results):
-    """Leave a rank's results for `launch`, and end its process.
+    """Leave a rank's results for `launch`, and end its process once the other has left its own.
 
-    Gloo's threads now and then abort a process while Python shuts down, so that is left out.
+    Gloo's threads need Python's lock, so now and then they hang `destroy_process_group` or abort
+    Python's shutdown. Both are left out.
     """
     (folder / f"{rank}.json").write_text(json.dumps(results))
+    deadline = time.monotonic() + 30
+    while not (folder / f"{1 - rank}.json").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
