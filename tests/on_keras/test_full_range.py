@@ -16,7 +16,6 @@ from support import messages
 from support.keras_products import arguments_of, both_passes, error, float16_share
 from support.keras_runs import values
 from support.problem import assert_same_bits
-from support.versions import at_least
 from support.zoo import on_keras as zoo
 from support.zoo.truth import REPAIRED, UNSEEN
 
@@ -27,7 +26,6 @@ from halfstep.keras import _policies, _precision, _products
 
 pytestmark = pytest.mark.keras
 
-HAS_OLDER_JAX = keras.backend.backend() == "jax" and not at_least("jax", "0.10")
 RNG = np.random.default_rng(0)
 X = np.float32(1e6 * RNG.normal(size=(16, 8)))
 Y = np.float32(RNG.normal(size=(16, 8)))
@@ -426,13 +424,7 @@ def test_a_model_that_is_quantized_afterwards_stays_rescaled():
 def test_the_zoo_needs_no_loss_scale(entry):
     model = full_range(entry.build())
     for seed, wanted in zip(UNSEEN, entry.wanted(), strict=True):
-        is_close = error(entry.gradient(model, entry.batch(seed), None), wanted) < REPAIRED
-        if not is_close and HAS_OLDER_JAX and "large feed-forward" in entry.name:
-            # Its GELUs are as sharp as ReLUs, and that version's rounding flips one.
-            [finding] = diagnose(model, entry.batch(seed), "mse").findings
-            assert finding.kind == "needs_digits"
-        else:
-            assert is_close
+        assert error(entry.gradient(model, entry.batch(seed), None), wanted) < REPAIRED
     arguments = arguments_of(model, entry.batch(0)[0])
     assert float16_share(both_passes(model, training=True), arguments) > 0.99
     assert_same_bits(model.get_weights(), entry.build().get_weights())
