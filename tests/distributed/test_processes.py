@@ -90,7 +90,7 @@ def jax_ranks(tmp_path_factory):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    # With a persistent cache, several processes of JAX 0.12 hang on a CPU, whatever they run.
+    # With a persistent cache, several processes of JAX 0.12 hang on a CPU, without halfstep too.
     settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     return launch("jax_worker.py", tmp_path_factory.mktemp("jax"), str(port), **settings)
 

@@ -459,7 +459,7 @@ def is_running_code_as_written() -> bool:
 
 
 def _is_fx_tracing() -> bool:
-    """The function that all versions have logs a warning in those that have its successor."""
+    """Newer versions have the first function below, and log a warning if the second is called."""
     tracing = torch.fx._symbolic_trace
     return getattr(tracing, "is_fx_symbolic_tracing", tracing.is_fx_tracing)()
 
