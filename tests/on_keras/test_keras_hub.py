@@ -196,7 +196,6 @@ def test_generation_heals(gemma, change):
 def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, sampler, version):
     """Only the tokens that are not in the prompt have embeddings too large for float16."""
     prompt = {**PROMPT, "token_ids": np.where(PROMPT["padding_mask"], IDS % 3 + 1, 0)}
-    prompt = {name: array[:1] for name, array in prompt.items()}
 
     def made(policy):
         import keras_hub

@@ -60,7 +60,8 @@ AUTOCAST_DTYPE = Patch(torch, "set_autocast_dtype")
 CHECKPOINT_FRAME = Patch(torch.utils.checkpoint, "_CheckpointFrame")
 REENTRANT_CHECKPOINT = Patch(torch.utils.checkpoint.CheckpointFunction, "forward")
 # `Function.apply` may have been bound to a name long before, but each call of it makes a node.
-NEW_CUSTOM_NODE = Patch(torch.autograd.function.BackwardCFunction, "__init__")
+# Setting a special method updates every subclass, and the nodes' class has hundreds.
+NEW_CUSTOM_NODE = Patch(torch.autograd.function.BackwardCFunction, "__init__", lasting=True)
 
 MODULE_CALL = Patch(nn.Module, "_call_impl")
 """A hook on all modules would be for all threads, and would run after `forward` is looked up."""
