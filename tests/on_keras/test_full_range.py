@@ -430,3 +430,27 @@ def test_the_zoo_needs_no_loss_scale(entry):
     assert_same_bits(model.get_weights(), entry.build().get_weights())
     report = diagnose(model, entry.batch(0), "mse")
     assert (report.ok, report.float16_share) == (True, 1.0)
+
+
+@pytest.mark.costly
+@pytest.mark.backends("jax")  # The weights are those that JAX draws.
+def test_a_batch_that_rounding_decides_is_reported():
+    """One input of a GELU is 0.03 where others are 400, so eleven bits cannot give its slope."""
+    [entry] = [entry for entry in zoo.ENTRIES if entry.name.endswith("large feed-forward")]
+    model, reference = entry.build(), entry.reference()
+    for weight in [*model.weights, *reference.weights]:
+        if weight.path.endswith("attention_output/kernel"):
+            weight.assign(weight * (2 / 3) ** 0.5)
+        elif weight.path.endswith(("query/kernel", "key/kernel", "value/kernel")):
+            weight.assign(weight * (1 / 5) ** 0.5)
+    full_range(model)
+
+    def gap(batch):
+        return error(entry.gradient(model, batch, None), entry.gradient(reference, batch, None))
+
+    ordinary, unlucky = map(entry.batch, UNSEEN)
+    assert gap(ordinary) < REPAIRED < gap(unlucky)
+    assert diagnose(model, ordinary, "mse").ok
+    assert [finding.kind for finding in diagnose(model, unlucky, "mse").findings] == [
+        "needs_digits"
+    ]

@@ -1,5 +1,6 @@
 """Small Keras models, on whichever backend is set."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -76,12 +77,19 @@ def dense(gain: float = 1.0) -> Callable[[], keras.Layer]:
     return lambda: layers.Dense(16, kernel_initializer=keras.initializers.Orthogonal(gain))
 
 
+def attention() -> keras.Layer:
+    """Its kernels get Glorot's bound as a number, since Keras 3.13 counts their fans otherwise."""
+    bound = math.sqrt(6 / (16 + 16))
+    initializer = keras.initializers.RandomUniform(-bound, bound)
+    return layers.MultiHeadAttention(2, 8, dropout=1e-9, kernel_initializer=initializer)
+
+
 def transformer(gain: float) -> keras.Model:
     ids = keras.Input((8,), dtype="int32")
     x = layers.Embedding(5000, 16)(ids)
     for block in range(2):
         h = layers.LayerNormalization()(x)
-        x = x + layers.MultiHeadAttention(2, 8, dropout=1e-9)(h, h, use_causal_mask=True)
+        x = x + attention()(h, h, use_causal_mask=True)
         hidden = dense(gain if block else 1)()(layers.LayerNormalization()(x))
         x = x + dense(gain if block else 1)()(layers.Activation("gelu")(hidden))
     return keras.Model(ids, layers.Dense(1)(layers.LayerNormalization()(x)[:, -1]))
