@@ -57,7 +57,9 @@ def measure(front_end: str, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--front-ends", nargs="+", choices=FRONT_ENDS, default=FRONT_ENDS)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=PARTS, help="only torch has `repair`"
+    )
     parser.add_argument("--seconds", type=float, default=4, help="for each comparison of updates")
     parser.add_argument(
         "--dtypes",

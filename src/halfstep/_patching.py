@@ -10,18 +10,10 @@ from typing import Any
 
 
 class Shared:
-    """A process-wide context, which the first thread in enters and the last one out leaves.
+    """A process-wide context, which the first thread in enters and the last one out leaves."""
 
-    A `lasting` one is never left.
-    """
-
-    def __init__(
-        self,
-        context: Callable[[], contextlib.AbstractContextManager[object]],
-        lasting: bool = False,
-    ) -> None:
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._context = context
-        self._lasting = lasting
         self._entered = contextlib.ExitStack()
         self._lock = threading.Lock()
         self._users = 0
@@ -30,8 +22,6 @@ class Shared:
         with self._lock:
             if not self._users:
                 self._entered.enter_context(self._context())
-                if self._lasting:
-                    self._users += 1  # A user who never leaves.
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -65,15 +55,12 @@ class Liftable:
 
 
 class Patch:
-    """Reroutes `owner.name` for the threads that ask. All others go on calling the original.
+    """Reroutes `owner.name` for the threads that ask. All others go on calling the original."""
 
-    A `lasting` patch is left in place after its first use, for an attribute that is slow to set.
-    """
-
-    def __init__(self, owner: object, name: str, lasting: bool = False) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self._owner = owner
         self._name = name
-        self._installed = Shared(self._install, lasting)
+        self._installed = Shared(self._install)
         self._detour = contextvars.ContextVar[Callable[..., Any] | None](name, default=None)
 
     @contextlib.contextmanager

@@ -66,18 +66,6 @@ def test_a_patch_is_seen_only_by_its_thread_and_outlives_another_that_ends_first
     assert owner.call is original
 
 
-def test_a_lasting_patch_is_set_once_and_reroutes_only_its_blocks():
-    owner = types.SimpleNamespace(call=lambda: "original")
-    patch = Patch(owner, "call", lasting=True)
-    with patch.through(lambda call: f"first {call()}"):
-        installed = owner.call
-        assert owner.call() == "first original"
-    assert owner.call() == "original"
-    with patch.through(lambda call: f"second {call()}"):
-        assert owner.call() == "second original"
-    assert owner.call is installed
-
-
 def test_merged_plans_take_the_stronger_treatment():
     rescaled = Plan(("x", "y"), rescaled_layers=("x", "y"))
     wide = Plan(("y", "z"))

@@ -9,6 +9,7 @@ from support.torch_device import DEVICE
 from support.versions import COUNTS_STORAGE_USERS
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from halfstep import full_range
 
@@ -176,6 +177,83 @@ def with_other_numbers_of_heads(model, x):
 )
 def test_unusual_code(code):
     assert_like_float32(code)
+
+
+class Casting(torch.autograd.Function):
+    """A product in its weight's dtype, which can be differentiated any number of times."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return (x.to(weight.dtype) @ weight.T).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        [weight] = ctx.saved_tensors
+        return Casting.apply(gradient, weight.T), None
+
+
+def casting(model, x):
+    return Casting.apply(x, model.first.weight).sin()
+
+
+def plain_gradient(model, x, size):
+    return torch.autograd.grad(model(x).sum() * size, x)[0]
+
+
+def second_derivative(model, x, size):
+    [gradient] = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum() * size, x)[0]
+
+
+def compiled_gradient(model, x, size):
+    torch.compiler.reset()
+    return plain_gradient(torch.compile(model, backend="eager"), x, size)
+
+
+def checkpointed_gradient(model, x, size):
+    checkpoint(model, x, use_reentrant=False).sum().mul(size).backward()
+    return x.grad
+
+
+def assert_gradient_like_float32(code, differentiate, size):
+    model = Model(code).half().requires_grad_(False)
+    x = torch.randn(4, 8)
+    wanted = differentiate(copy.deepcopy(model).float(), x.clone().requires_grad_(), size)
+    actual = differentiate(full_range(model), x.clone().requires_grad_(), size)
+    torch.testing.assert_close(actual / size, wanted / size, atol=0.005, rtol=0.01)
+
+
+@pytest.mark.parametrize("size", [1e-10, 1e6])
+@pytest.mark.parametrize(
+    "differentiate", [second_derivative, compiled_gradient, checkpointed_gradient]
+)
+def test_a_custom_functions_gradient_has_float32s_range(differentiate, size):
+    assert_gradient_like_float32(casting, differentiate, size)
+
+
+def test_a_checkpoint_inside_another_may_be_given_a_stored_weight():
+    def code(model, x):
+        return checkpoint(F.linear, x, model.first.weight, use_reentrant=True).sin()
+
+    assert_gradient_like_float32(code, checkpointed_gradient, 1e6)
+
+
+def test_a_force_is_right_in_an_evaluation_without_gradients():
+    def code(model, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(casting(model, x).sum() * 1e6, x)[0] / 1e6
+
+    assert_like_float32(code, torch.no_grad)
+
+
+def test_a_custom_function_outside_any_treated_layer_is_left_in_float16():
+    model = full_range(Model(casting).half())
+    model(torch.ones(8))
+    x = torch.ones(8, requires_grad=True)
+    (Casting.apply(x, model.first.weight.detach()).sum() * 1e6).backward()
+    assert not x.grad.isfinite().any()
 
 
 def test_a_cast_by_the_name_of_a_class_is_undone_too():

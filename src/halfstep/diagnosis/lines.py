@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
-import itertools
 import linecache
+import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,7 +27,6 @@ _FRAMEWORKS = {
     "tensorflow",
     "torch",
 }
-_HALFSTEP_FOLDER = str(Path(__file__).parents[1])
 
 _BOLD_TEXT = re.compile("\x1b\\[1m(.*?)(?:\x1b|\n)")
 _LONGEST_REASON = 200
@@ -108,9 +108,8 @@ def _is_users_module(name: str | None) -> bool:
 
 
 def _is_users_file(file: str) -> bool:
-    if file.startswith((_HALFSTEP_FOLDER, contextlib.__file__)):
-        return False
-    return not any(
-        folder.endswith("-packages") and package in _FRAMEWORKS
-        for folder, package in itertools.pairwise(Path(file).parts)
-    )
+    """A framework may be installed anywhere, so each is asked where it is."""
+    homes = [contextlib.__file__]
+    for framework in filter(None, map(sys.modules.get, _FRAMEWORKS - {"contextlib"})):
+        homes.append(os.path.dirname(inspect.getfile(framework)) + os.sep)
+    return not file.startswith(tuple(homes))

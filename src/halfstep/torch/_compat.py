@@ -56,13 +56,6 @@ EAGER = Shared(lambda: torch.compiler.set_stance("force_eager"))
 AUTOCAST_SWITCH = Patch(torch, "set_autocast_enabled")
 AUTOCAST_DTYPE = Patch(torch, "set_autocast_dtype")
 
-# All three keep code to run in the backward pass, where no mode of the forward pass is in force.
-CHECKPOINT_FRAME = Patch(torch.utils.checkpoint, "_CheckpointFrame")
-REENTRANT_CHECKPOINT = Patch(torch.utils.checkpoint.CheckpointFunction, "forward")
-# `Function.apply` may have been bound to a name long before, but each call of it makes a node.
-# Setting a special method updates every subclass, and the nodes' class has hundreds.
-NEW_CUSTOM_NODE = Patch(torch.autograd.function.BackwardCFunction, "__init__", lasting=True)
-
 MODULE_CALL = Patch(nn.Module, "_call_impl")
 """A hook on all modules would be for all threads, and would run after `forward` is looked up."""
 
@@ -423,6 +416,42 @@ def leave_fused_path(module: nn.Module) -> None:
         module.activation_relu_or_gelu = 0
     elif isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False
+
+
+def on_every_checkpoint(
+    change_code: Callable[[Callable[..., object]], Callable[..., object]],
+    change_inspection: Callable[[Callable[..., object]], Callable[..., object]],
+) -> None:
+    """From now on, change the code that a checkpoint runs again, and what compares its two runs."""
+
+    def new_frame(
+        initialize: Callable[..., None], frame: Any, code: Callable[..., object], *others: object
+    ) -> None:
+        initialize(frame, change_code(code), *others)
+        if frame.metadata_fn is not None:
+            frame.metadata_fn = change_inspection(frame.metadata_fn)
+
+    def reentrant(
+        forward: Callable[..., object], node: object, code: Callable[..., object], *others: object
+    ) -> object:
+        return forward(node, change_code(code), *others)
+
+    wrap_everywhere(torch.utils.checkpoint._CheckpointFrame, "__init__", new_frame)
+    wrap_everywhere(torch.utils.checkpoint.CheckpointFunction, "forward", reentrant)
+
+
+def on_every_custom_node(listener: Callable[[object], None]) -> None:
+    """From now on, show the listener each node that a custom autograd function makes.
+
+    `Function.apply` cannot be patched instead, as it may have been bound to a name long before.
+    """
+
+    @torch.compiler.disable  # At a graph break, it would be compiled anew for each function.
+    def new_node(initialize: Callable[[object], None], node: object) -> None:
+        initialize(node)
+        listener(node)
+
+    wrap_everywhere(torch.autograd.function.BackwardCFunction, "__init__", new_node)
 
 
 def is_backward_of(node: object, function: type) -> bool:

@@ -93,6 +93,7 @@ def treat(module: nn.Module, treatment: Treatment) -> None:
     Those may be called on their own: by a checkpoint, in another thread, or by a method such as a
     VAE's `decode`.
     """
+    _treated.follow_into_backward_passes()
     for part in module.modules():
         if not isinstance(part, torch.jit.ScriptModule):
             _treat_alone(part, treatment)

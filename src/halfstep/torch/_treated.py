@@ -5,7 +5,7 @@ import contextvars
 import functools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from halfstep.torch._batches import map_arrays
 from halfstep.torch._halves import widened
 from halfstep.torch._rescaled import scales
 from halfstep.torch._widening import Untreated, Widening
+
+T = TypeVar("T")
 
 _ABOUT_A_DTYPE = re.compile(r"half|fp16|b?float(16|32)|bf16|dtype|scalar.?type", re.IGNORECASE)
 _ALREADY_HANDLED = "_halfstep_handled"
@@ -37,13 +39,13 @@ def _marked_as_written(is_so: bool) -> Iterator[None]:
         _is_as_written.reset(token)
 
 
-def untreated(hook: Callable[..., None]) -> Callable[..., None]:
+def untreated(hook: Callable[..., T]) -> Callable[..., T]:
     """Decorate a hook that has to see true dtypes."""
 
     @functools.wraps(hook)
-    def call(*args: object) -> None:
+    def call(*args: object) -> T:
         with Untreated():
-            hook(*args)
+            return hook(*args)
 
     return call
 
@@ -70,19 +72,30 @@ def run(code: Callable[..., object], rescaled: bool, /, *args: object, **kwargs:
 def _run_outermost(
     code: Callable[..., object], rescaled: bool, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
+    follow_into_backward_passes()  # An unpickled layer has not been treated in this process.
     if torch.compiler.is_compiling():
         _compat.compile_backward_without_autocast()
         with Widening(rescaled):
             return code(*args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_marked_as_written(False))
-        stack.enter_context(scales.sharing())
-        if torch.is_grad_enabled():  # What is put off until the backward pass has to be told.
-            stack.enter_context(_compat.CHECKPOINT_FRAME.through(_checkpoint_frame))
-            stack.enter_context(_compat.REENTRANT_CHECKPOINT.through(_reentrant_checkpoint))
-            stack.enter_context(_compat.NEW_CUSTOM_NODE.through(_new_custom_node))
-        stack.enter_context(Widening(rescaled))
+    with _marked_as_written(False), scales.sharing(), Widening(rescaled):
         return code(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result  # So it runs as plain Python, while a graph is traced.
+def follow_into_backward_passes() -> bool:
+    """Have code that is put off until the backward pass treated as its forward pass was.
+
+    The patches stay, as a graph break or a second derivative needs them outside any block of ours.
+    They change nothing where no treatment is in force.
+    """
+    _patch_once()
+    return True
+
+
+@functools.cache
+def _patch_once() -> None:
+    _compat.on_every_checkpoint(_under_this_treatment, untreated)
+    _compat.on_every_custom_node(_treat_backward)
 
 
 def _under_this_treatment(code: Callable[..., object]) -> Callable[..., object]:
@@ -91,21 +104,8 @@ def _under_this_treatment(code: Callable[..., object]) -> Callable[..., object]:
     return functools.partial(run, code, mode.rescaled) if isinstance(mode, Widening) else code
 
 
-def _checkpoint_frame(
-    make_frame: Callable[..., object], recompute: Callable[..., object], *others: object
-) -> object:
-    return make_frame(_under_this_treatment(recompute), *others)
-
-
-def _reentrant_checkpoint(
-    forward: Callable[..., object], node: object, code: Callable[..., object], *others: object
-) -> object:
-    return forward(node, _under_this_treatment(code), *others)
-
-
-def _new_custom_node(initialize: Callable[[object], None], node: object) -> None:
-    """Its backward pass has to be treated too, as it may use weights in half precision."""
-    initialize(node)
+def _treat_backward(node: object) -> None:
+    """A custom function's backward pass may use weights that are stored in half precision."""
     mode = _compat.innermost_function_mode()
     is_checkpoint = _compat.is_backward_of(node, torch.utils.checkpoint.CheckpointFunction)
     if isinstance(mode, Widening) and not is_checkpoint:
