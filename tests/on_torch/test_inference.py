@@ -199,6 +199,108 @@ def test_a_watched_model_is_copied_pickled_traced_and_freed_as_any_other():
         gc.enable()
 
 
+class Holder(nn.Module):
+    """The compiler starts on a user's `forward`, where it may pass over one of PyTorch's own."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x) * 2
+
+
+class CountingBackend:
+    """Runs graphs as the backend "eager" does, and counts those runs."""
+
+    runs = 0
+
+    def __call__(self, graph, example_inputs):
+        def run(*inputs):
+            self.runs += 1
+            return graph(*inputs)
+
+        return run
+
+
+@pytest.mark.parametrize("path", ["", "inner"], ids=["model", "child"])
+def test_a_module_that_is_compiled_in_place_later_is_healed_and_stays_compiled(path):
+    torch.compiler.reset()
+    model = Holder(Holder(make_network()))
+    module = model.get_submodule(path)
+    x = make_inputs(too_large=True)
+    expected = module(x).detach()
+    assert not in_float16(module, x).isfinite().all()
+    trainer_of(model).step(make_inputs(too_large=False))
+    replaced, backend = CountingBackend(), CountingBackend()
+    module.compile(backend=replaced)
+    module.compile(backend=backend)
+
+    with pytest.warns(RuntimeWarning, match=REPAIRED):
+        assert_close(in_float16(module, x), expected)
+    backend.runs = 0
+    assert_close(in_float16(module, x), expected)
+    assert backend.runs > 0
+    assert replaced.runs == 0
+
+
+def test_a_model_that_is_compiled_in_place_later_is_copied_and_pickled_as_any_other():
+    torch.compiler.reset()
+    model = Holder(make_network())
+    trainer_of(model)
+    model.compile(backend="eager")
+    stored = io.BytesIO()
+    torch.save(model, stored)
+    assert b"halfstep" not in stored.getvalue()
+    assert model._replicate_for_data_parallel()._compiled_call_impl is None
+    twin = copy.deepcopy(model)
+    twin.compile(backend="eager")
+    assert not in_float16(twin, make_inputs(too_large=True)).isfinite().all()
+
+
+def test_compiling_a_shallow_copy_leaves_the_original_alone():
+    """A recurrent layer hands all its attributes to such a copy."""
+    model = nn.GRU(8, 2).to(DEVICE)
+    x = make_inputs(too_large=False)
+    expected = model(x)[0].detach()
+    trainer_of(model)
+    copy.copy(model).compile(backend="eager")
+    assert_close(model(x)[0], expected)
+
+
+def make_nested_network():
+    """A trace runs the layer that overflows, and then hands its result to the child "2"."""
+    network = make_network()
+    return nn.Sequential(network[0], nn.Sequential(network[1]), *network[2:])
+
+
+def test_a_part_that_is_given_nan_is_named_and_the_data_is_not_blamed():
+    model = make_nested_network()
+    x = make_inputs(too_large=True)
+    assert model(x).isfinite().all()
+    trainer_of(model)
+    traced = torch.fx.symbolic_trace(model)
+    with messages.recorded() as caught:
+        assert not in_float16(traced, x).isfinite().all()
+    [message] = [each for each in said(caught) if "the result holds NaN or inf" in each]
+    assert "'2', a part of the model, was given NaN or inf" in message
+    assert "from the data, or from code before it that halfstep does not see" in message
+    assert "Call the model itself" in message
+    assert "fails in float32 too" not in message
+
+
+@pytest.mark.parametrize("fix", [trainer_of, halfstep.full_range], ids=["trainer", "full_range"])
+def test_a_trace_gives_float32s_result_with_the_fixes_that_the_message_names(fix):
+    model = make_nested_network()
+    x = make_inputs(too_large=True)
+    expected = model(x).detach()
+    trainer_of(model)
+    traced = torch.fx.symbolic_trace(model)
+    fix(traced)
+    with messages.recorded():
+        assert_close(in_float16(traced, x), expected)
+
+
 def test_each_evaluation_after_training_is_checked():
     model = make_network(clamps=True)
     trainer = trainer_of(model)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from halfstep._arrays import torch as arrays
 from halfstep._errors import IndivisibleBatchError
 from halfstep.diagnosis.plan import Plan
-from halfstep.diagnosis.trace import Batch, Probe, Trace
+from halfstep.diagnosis.trace import ROOT, Batch, Probe, Trace
 from halfstep.step.calls import Answer, AnsweringCall
 from halfstep.step.masks import Masks, Shares
 from halfstep.step.repeatable import Undo
@@ -21,7 +21,12 @@ from halfstep.torch._moments import Moment, Scope, bookmark_batch
 from halfstep.torch._probe import ModelProbe, floats_in_result
 from halfstep.torch._repeatable import in_float32
 
-_OUTSIDE_THE_CALL = "If these inputs were computed in float16, that may be the cause."
+_GIVEN_TO_A_PART = (
+    "That batch need not be your data: {path!r}, a part of the model, was given NaN or inf in a "
+    "call of its own. They may come from the data, or from code before it that halfstep does not "
+    "see. Call the model itself. If the caller is another module, such as a torch.fx trace, make "
+    "the trainer with that module, or apply halfstep.full_range to it."
+)
 
 
 @dataclasses.dataclass
@@ -33,12 +38,14 @@ class Callee:
         scope: That of the model, which is what gets examined and repaired.
         run: Makes the call, with the module's hooks.
         has_autocast: Whether that is under float16 autocast. If not, the weights are float16.
+        doubt_of_inputs: What is said if its inputs hold NaN or inf. It is empty for the model.
     """
 
     module: nn.Module
     scope: Scope
     run: Callable[..., object]
     has_autocast: bool
+    doubt_of_inputs: str
 
 
 @dataclasses.dataclass
@@ -77,8 +84,7 @@ class ModuleCall(AnsweringCall):
             self._functions = _users_state.functions_of(self._scope.modules, ())
             self._restores += [self._start.restore, _users_state.bookmark(self._functions)]
         self._after_error: list[Undo] = []
-        if _layers.bare(callee.module) is not self._scope.model:
-            self.doubt_of_inputs = _OUTSIDE_THE_CALL
+        self.doubt_of_inputs = callee.doubt_of_inputs
 
     def attempt(self, float32: bool = False) -> Answer:
         """A new share of -inf costs two more passes, to learn whether float32 gives it too."""
@@ -201,6 +207,11 @@ def _ends_of(result: object) -> tuple[float, float]:
 
 def _shares_of_minus_inf(result: object) -> Shares:
     return tuple(int(x.isneginf().sum()) / x.numel() for x in _measurable_in(result))
+
+
+def doubt_of_inputs_at(path: str) -> str:
+    """What to say of NaN or inf in the inputs of the module at that path."""
+    return "" if path == ROOT else _GIVEN_TO_A_PART.format(path=path)
 
 
 def can_be_repeated(batch: Batch) -> bool:

@@ -6,6 +6,7 @@ before a sampler or a metric can see its result.
 
 import contextlib
 import contextvars
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,13 @@ from halfstep.step.check_budget import CheckBudget
 from halfstep.step.messages import Messages
 from halfstep.torch import _compat, _layers, _locks, _lockstep, _own_passes
 from halfstep.torch._copies import MutationCache
-from halfstep.torch._module_call import Callee, EarlierCalls, ModuleCall, can_be_repeated
+from halfstep.torch._module_call import (
+    Callee,
+    EarlierCalls,
+    ModuleCall,
+    can_be_repeated,
+    doubt_of_inputs_at,
+)
 from halfstep.torch._moments import Scope
 from halfstep.torch._others import Models
 
@@ -64,14 +71,15 @@ class Watch:
             if any(map(_compat.is_fully_sharded, member.modules())):
                 continue  # No rank can run it alone.
             title = _TITLE if path == ROOT else f"{_TITLE} of {printable(path)}"
+            whole = _layers.bare(member)
+            names = {module: name for name, module in whole.named_modules()}
             for module in _entrances(member):
                 if not self._is_watching(module):
-                    self._watched[module] = _WatchedCall(
-                        module, _layers.bare(member), title, self._told
-                    )
+                    own_path = _layers.path_of(names.get(module, ""))
+                    self._watched[module] = _WatchedCall(module, own_path, whole, title, self._told)
 
     def _is_watching(self, module: nn.Module) -> bool:
-        """Compiling it in place takes the watch away, and so does the watch of a later run."""
+        """The watch of a later run takes this one away."""
         return (
             module in self._watched
             and vars(module).get(_compat.WHOLE_CALL) is self._watched[module]
@@ -130,13 +138,16 @@ def _children_with_weights(module: nn.Module) -> Iterator[nn.Module]:
 class _WatchedCall:
     """Stands in for the calls of one module. It keeps neither that nor the model alive."""
 
-    def __init__(self, module: nn.Module, model: nn.Module, title: str, told: Messages) -> None:
+    def __init__(
+        self, module: nn.Module, path: str, model: nn.Module, title: str, told: Messages
+    ) -> None:
         self._module = weakref.ref(module)
         self._model = weakref.ref(model)
         earlier = vars(module).get(_compat.WHOLE_CALL)
         if isinstance(earlier, _WatchedCall):
             earlier.remove()
         self._compiled: Callable[..., object] | None = vars(module).get(_compat.WHOLE_CALL)
+        self._doubt_of_inputs = doubt_of_inputs_at(path)
         self._healer = CallHealer(title, told)
         self._cache = MutationCache()
         self._lock = _locks.of(model)
@@ -146,6 +157,7 @@ class _WatchedCall:
         self._earlier: dict[bool, EarlierCalls] = {}  # By whether it is in training mode.
         self._needs_other_ranks: dict[bool, bool] = {}  # Likewise.
         _compat.keep_from_replicas(_WatchedCall)
+        _keep_watches_through_compiling()
         vars(module)[_compat.WHOLE_CALL] = self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -155,6 +167,12 @@ class _WatchedCall:
     def __bool__(self) -> bool:
         """PEFT takes a module to be compiled if this attribute is true."""
         return self._compiled is not None
+
+    def take_over_compiled_call(self, module: nn.Module) -> None:
+        """`module.compile()` has put a compiled call in this one's place. Stand in for that."""
+        if module is self._module():  # A shallow copy may have held this too.
+            self._compiled = vars(module)[_compat.WHOLE_CALL]
+            vars(module)[_compat.WHOLE_CALL] = self
 
     def remove(self) -> None:
         """Give the module back what it had."""
@@ -222,7 +240,8 @@ class _WatchedCall:
             with block:
                 return self._run(*args, **kwargs)
 
-        callee = Callee(module, Scope.of_call(model, self._cache), run, has_autocast)
+        scope = Scope.of_call(model, self._cache)
+        callee = Callee(module, scope, run, has_autocast, self._doubt_of_inputs)
         with block.lifted():  # A repair has to go underneath the wrapper.
             call = ModuleCall(
                 callee, batch, self._earlier.setdefault(module.training, EarlierCalls())
@@ -245,6 +264,24 @@ class _WatchedCall:
             if not isinstance(error, Warning):
                 call.return_to_error()
             raise
+
+
+@functools.cache
+def _keep_watches_through_compiling() -> None:
+    """`Module.compile` overwrites the attribute that a watch is in.
+
+    The hook is on the class, since one on the module would go into its copies and pickles.
+    """
+
+    def compile_under_watch(
+        compile_in_place: Callable[..., None], module: nn.Module, /, *args: object, **kwargs: object
+    ) -> None:
+        watched = vars(module).get(_compat.WHOLE_CALL)
+        compile_in_place(module, *args, **kwargs)
+        if isinstance(watched, _WatchedCall):
+            watched.take_over_compiled_call(module)
+
+    _patching.wrap_everywhere(nn.Module, "compile", compile_under_watch)
 
 
 def _has_autocast(module: nn.Module, wrapping: Wrapping | None) -> bool:
