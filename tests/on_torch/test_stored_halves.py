@@ -232,6 +232,16 @@ def test_a_custom_functions_gradient_has_float32s_range(differentiate, size):
     assert_gradient_like_float32(casting, differentiate, size)
 
 
+def test_a_hook_on_a_gradient_has_float32s_range_in_compiled_code():
+    def code(model, x):
+        weight = model.second.weight
+        hidden = model.first(x)
+        hidden.register_hook(lambda gradient: (gradient.to(weight.dtype) @ weight).float())
+        return hidden
+
+    assert_gradient_like_float32(code, compiled_gradient, 1e6)
+
+
 def test_a_checkpoint_inside_another_may_be_given_a_stored_weight():
     def code(model, x):
         return checkpoint(F.linear, x, model.first.weight, use_reentrant=True).sin()

@@ -69,6 +69,8 @@ class Widening(TorchFunctionMode):
                 return _compat.multi_head_attention(*args, **kwargs)
         if name in functions.WITHOUT_STAND_IN and self.rescaled:
             _tell_of_float32(f"`{name}`")
+        if name == "register_hook":
+            return func(args[0], functools.partial(_call_hook, *args[1:], *kwargs.values()))
         if torch.compiler.is_compiling():
             return _halves.call(name, func, args, kwargs)
         return self._eagerly(name, func, args, kwargs)
@@ -84,8 +86,6 @@ class Widening(TorchFunctionMode):
             _halves.widen_state(args[0])
         if name == "data_ptr" and _halves.is_half(args[0]):
             return _halves.address_of_copy(args[0], self._copies_for_kernels)
-        if name == "register_hook":
-            return func(args[0], functools.partial(_call_hook, *args[1:], *kwargs.values()))
         if not _compat.is_autocast_on():
             return _halves.call(name, func, args, kwargs)
         # The model's own code has turned it on again.
