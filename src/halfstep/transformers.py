@@ -43,6 +43,7 @@ def prepare(
     else:
         hooks = TrainerHooks(trainer, guard)
         hooks.install()
+    hooks.leave_bfloat16()
     if trainer.model is not None:
         hooks.follow(trainer.model)
     return trainer
@@ -57,6 +58,7 @@ def _refuse_what_cannot_be_guarded(trainer: transformers.Trainer) -> None:
         "FSDP, for which Accelerate sets the precision and the scaler": trainer.is_fsdp_enabled,
         "bf16=True, which needs no loss scale; pass bf16=False": args.bf16,
         "fp16_full_eval=True, which rounds the trained weights": args.fp16_full_eval,
+        "bf16_full_eval=True, which rounds the trained weights": args.bf16_full_eval,
         f"optim={args.optim!r}, which steps during the backward pass": steps_in_backward,
     }
     for reason, applies in reasons.items():

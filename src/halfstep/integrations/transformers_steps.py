@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from halfstep import _patching
 from halfstep.core.formats import Stored
 from halfstep.integrations import transformers as internals
-from halfstep.integrations.accelerate import MixedPrecision
+from halfstep.integrations.accelerate import MixedPrecision, remove_bfloat16_autocast
 from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
 from halfstep.torch import _layers, _own_passes, _plans, _precision, _saving
 from halfstep.torch._guard import Guard
+from halfstep.torch._others import Models
 from halfstep.torch._repeatable import Subject
 from halfstep.torch._scaler_view import ScalerView
 
@@ -63,10 +64,18 @@ class TrainerHooks(ScalerView):
         called = running if _layers.root(running) is _layers.root(model) else model
         self.guard.watch_calls_of(called, [self._trainer])
 
+    def leave_bfloat16(self) -> None:
+        """Undo an earlier accelerator's bfloat16, in the model and in others such as DPO's."""
+        trainer = self._trainer
+        if trainer.model is not None:
+            for model in Models(trainer.model, [trainer]).members.values():
+                remove_bfloat16_autocast(model)
+
     # The trainer's methods
 
     def _train(self, train: _Method, *args: object, **kwargs: object) -> object:
         self.guard.abandon_step()
+        self.leave_bfloat16()
         self._logs = TrainerLogs()
         handler = self._trainer.callback_handler
         self._is_in_train = True
@@ -81,6 +90,7 @@ class TrainerHooks(ScalerView):
         return output if loss is None else output._replace(training_loss=loss)
 
     def _evaluation_loop(self, loop: _Method, *args: object, **kwargs: object) -> object:
+        self.leave_bfloat16()
         self.guard.watch.check_next()
         output = loop(*args, **kwargs)
         trainer = self._trainer
