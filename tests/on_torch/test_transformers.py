@@ -262,6 +262,7 @@ IN_BFLOAT16 = (trained_in_bfloat16, evaluated_in_bfloat16, prepared_for_bfloat16
         [given_full_range, evaluated_in_bfloat16],
         [trained_in_float16, evaluated_in_bfloat16],
         [evaluated_in_bfloat16, trained_with_healing],
+        [trained_with_healing, evaluated_in_bfloat16],
     ],
     ids=lambda history: "-".join(event.__name__ for event in history),
 )

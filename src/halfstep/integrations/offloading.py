@@ -21,11 +21,6 @@ def is_hooked(module: nn.Module) -> bool:
     return _ACCELERATES_HOOK in attributes or _DIFFUSERS_HOOKS in attributes
 
 
-def has_accelerates_autocast(module: nn.Module) -> bool:
-    """Whether an accelerator with mixed precision has prepared it, and so wrapped its `forward`."""
-    return "_original_forward" in vars(module)
-
-
 def place_of_forward(module: nn.Module) -> tuple[dict[str, Any], str]:
     """The table and the key of the module's `forward`, inside any hooks."""
     attributes = vars(module)

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from halfstep import _patching
 from halfstep.core.formats import Stored
+from halfstep.integrations import accelerates_autocast
 from halfstep.integrations import transformers as internals
-from halfstep.integrations.accelerate import MixedPrecision, remove_bfloat16_autocast
+from halfstep.integrations.accelerate import MixedPrecision
 from halfstep.integrations.transformers_logs import HeldCalls, TrainerLogs
 from halfstep.integrations.transformers_loss import loss_of
 from halfstep.torch import _layers, _own_passes, _plans, _precision, _saving
@@ -69,7 +70,7 @@ class TrainerHooks(ScalerView):
         trainer = self._trainer
         if trainer.model is not None:
             for model in Models(trainer.model, [trainer]).members.values():
-                remove_bfloat16_autocast(model)
+                accelerates_autocast.remove_bfloat16(model)
 
     # The trainer's methods
 

@@ -19,7 +19,7 @@ from halfstep import _patching
 from halfstep._arrays import torch as arrays
 from halfstep._text import printable
 from halfstep.diagnosis.trace import ROOT
-from halfstep.integrations import bitsandbytes, offloading, torchmetrics
+from halfstep.integrations import accelerates_autocast, bitsandbytes, torchmetrics
 from halfstep.step.calls import CallHealer
 from halfstep.step.check_budget import CheckBudget
 from halfstep.step.messages import Messages
@@ -288,7 +288,7 @@ def _has_autocast(module: nn.Module, wrapping: Wrapping | None) -> bool:
     """Whether a call of the module runs under float16 autocast."""
     if wrapping is not None and (wrapping.module is module or _wraps(module, wrapping.module)):
         return True
-    if offloading.has_accelerates_autocast(module):
+    if accelerates_autocast.is_float16(module):
         return True
     devices = filter(torch.is_autocast_enabled, ("cpu", _compat.ACCELERATOR))
     return any(torch.get_autocast_dtype(device) == torch.float16 for device in devices)
