@@ -258,6 +258,7 @@ def test_a_model_that_is_compiled_in_place_later_is_copied_and_pickled_as_any_ot
     assert not in_float16(twin, make_inputs(too_large=True)).isfinite().all()
 
 
+@needs_a_known_device("recurrent layers")
 def test_compiling_a_shallow_copy_leaves_the_original_alone():
     """A recurrent layer hands all its attributes to such a copy."""
     model = nn.GRU(8, 2).to(DEVICE)
