@@ -223,3 +223,48 @@ def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, s
     assert len(texts) == 1
     for seed, expected in zip(model.sampler.variables, reference.sampler.variables, strict=False):
         np.testing.assert_array_equal(seed.numpy(), expected.numpy())
+
+
+@pytest.fixture
+def llama():
+    keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
+
+    def make(policy, sampler):
+        keras.config.set_dtype_policy(policy)
+        backbone = keras_hub.models.LlamaBackbone(
+            vocabulary_size=50,
+            num_layers=1,
+            num_query_heads=2,
+            num_key_value_heads=1,
+            hidden_dim=16,
+            intermediate_dim=32,
+        )
+        rng = np.random.default_rng(1)
+        for weight in backbone.weights:
+            if len(weight.shape) > 1:
+                weight.assign(np.float32(0.4 * rng.normal(size=weight.shape)))
+        model = keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
+        model.compile(optimizer="sgd", sampler=sampler)
+        return model
+
+    yield make
+    keras.config.set_dtype_policy("float32")
+
+
+def test_a_row_that_is_nan_in_float32_too_leaves_the_other_its_tokens(llama):
+    def made(policy):
+        model = llama(policy, "greedy")
+        table = model.backbone.token_embedding.embeddings
+        values = table.numpy()
+        values[IDS[0, 0]] = np.nan
+        table.assign(values)
+        return model
+
+    wanted = generated(made("float32"))[1]
+    assert wanted.all()
+    model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
+    with told() as texts:
+        np.testing.assert_array_equal(generated(model)[1], wanted)
+        np.testing.assert_array_equal(generated(model)[1], wanted)
+    assert len(texts) == 1
+    assert "It fails in float32 too" in texts[0]

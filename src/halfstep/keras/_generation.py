@@ -104,13 +104,14 @@ class _Generation(InferenceCall):
             results: Batch = next(*arguments, **keywords)
             logits, *rest = results
             # A mask may be -inf, but not on every token.
-            is_finite = ops.all(logits < np.inf) & ops.all(ops.max(logits, axis=-1) > -np.inf)
+            has_a_token = ops.any(logits > -np.inf, axis=-1, keepdims=True)
+            is_row_finite = ops.all(logits < np.inf, axis=-1, keepdims=True) & has_a_token
             flag = self._flag.value
-            self._flag.assign(ops.where(is_finite, flag, ops.ones_like(flag)))
+            self._flag.assign(ops.where(ops.all(is_row_finite), flag, ops.ones_like(flag)))
             # A sampler may raise on NaN, and the tokens that led to it would be lost. Later
             # attempts may raise, but a compiled function also serves the first of other calls.
             if not self._has_failed or control.is_symbolic(logits):
-                logits = ops.where(is_finite, logits, ops.zeros_like(logits))
+                logits = ops.where(is_row_finite, logits, ops.zeros_like(logits))
             return logits, *rest
 
         return original(sampler, watched_next, *args, **kwargs)
