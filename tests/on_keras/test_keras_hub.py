@@ -268,3 +268,28 @@ def test_a_row_that_is_nan_in_float32_too_leaves_the_other_its_tokens(llama):
         np.testing.assert_array_equal(generated(model)[1], wanted)
     assert len(texts) == 1
     assert "It fails in float32 too" in texts[0]
+
+
+@pytest.mark.parametrize("needs_repair", [False, True])
+def test_contrastive_search_squares_large_hidden_states_as_float32_does(llama, needs_repair):
+    """The hidden states fit float16, and their squares do not. A repair does not reach them."""
+
+    def made(policy):
+        model = llama(policy, "contrastive")
+        for weight in model.weights:
+            if "sequence_output_layernorm" in weight.path:
+                weight.assign(weight * 100)
+            if "reverse_embeddings" in weight.path:
+                weight.assign(weight / 100)
+            if needs_repair and "/value/" in weight.path:
+                weight.assign(weight * 1e5)
+            if needs_repair and "/attention_output/" in weight.path:
+                weight.assign(weight / 1e5)
+        return model
+
+    wanted = generated(made("float32"))
+    model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
+    with told() as texts:
+        np.testing.assert_array_equal(generated(model), wanted)
+    assert [text[:29] for text in texts] == ["Generation: halfstep repaired"] * needs_repair
+    assert model.backbone.layer_norm.compute_dtype == "float16"

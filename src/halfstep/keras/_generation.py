@@ -102,7 +102,7 @@ class _Generation(InferenceCall):
 
         def watched_next(*arguments: object, **keywords: object) -> object:
             results: Batch = next(*arguments, **keywords)
-            logits, *rest = results
+            logits, hidden_states, cache = results
             # A mask may be -inf, but not on every token.
             has_a_token = ops.any(logits > -np.inf, axis=-1, keepdims=True)
             is_row_finite = ops.all(logits < np.inf, axis=-1, keepdims=True) & has_a_token
@@ -112,13 +112,22 @@ class _Generation(InferenceCall):
             # attempts may raise, but a compiled function also serves the first of other calls.
             if not self._has_failed or control.is_symbolic(logits):
                 logits = ops.where(is_row_finite, logits, ops.zeros_like(logits))
-            return logits, *rest
+            return logits, _widened(hidden_states), cache
 
+        if "hidden_states" in kwargs:
+            kwargs["hidden_states"] = _widened(kwargs["hidden_states"])
         return original(sampler, watched_next, *args, **kwargs)
 
     def rewind(self) -> None:
         super().rewind()
         self._rewind_sampler()
+
+
+def _widened(hidden_states: Tensor | None) -> Tensor | None:
+    """Contrastive search squares them, which overflows float16 once their norm passes 256."""
+    if hidden_states is None or _compat.dtype_of(hidden_states) != "float16":
+        return hidden_states
+    return ops.cast(hidden_states, "float32")
 
 
 def _flag_of(sampler: object) -> keras.Variable:
