@@ -293,3 +293,30 @@ def test_contrastive_search_squares_large_hidden_states_as_float32_does(llama, n
         np.testing.assert_array_equal(generated(model), wanted)
     assert [text[:29] for text in texts] == ["Generation: halfstep repaired"] * needs_repair
     assert model.backbone.layer_norm.compute_dtype == "float16"
+
+
+def test_a_clamp_that_only_new_tokens_reach_is_found_and_healed(gemma):
+    """The prompt's embeddings are zero, and so is all that the model makes of them."""
+    prompt = {name: np.repeat(array, 8, axis=0) for name, array in PROMPT.items()}
+    prompt["token_ids"] = np.zeros_like(prompt["token_ids"])
+
+    def made(policy):
+        import keras_hub
+
+        model = only_clamping(gemma(policy))
+        table = model.backbone.token_embedding.embeddings
+        values = table.numpy()
+        values[0] = 0
+        table.assign(values)
+        model.compile(optimizer="sgd", sampler=keras_hub.samplers.RandomSampler(seed=1))
+        return model
+
+    def tokens(model):
+        return np.asarray(model.generate(prompt, stop_token_ids=None)["token_ids"])
+
+    model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
+    reference = made("float32")
+    with told() as texts:
+        for _ in range(3):  # The later checks repair nothing, and must leave the seed alone.
+            np.testing.assert_array_equal(tokens(model), tokens(reference))
+    assert [text[:29] for text in texts] == ["Generation: halfstep repaired"]

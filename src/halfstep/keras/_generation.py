@@ -4,7 +4,7 @@ NaN logits give tokens like any others, and they are made inside a compiled loop
 `next` is watched, and raises a flag that the loop carries out.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
@@ -40,10 +40,10 @@ class GenerateFunction:
     def __call__(self, inputs: Mapping[str, Tensor], stop_token_ids: object = None) -> object:
         call = FunctionCall(self._fit, [inputs])
         with _turns.of(self._fit.model):
-            return self._healer.run(_Generation(self._functions, call, inputs, stop_token_ids))
+            return self._healer.run(Generation(self._functions, call, inputs, stop_token_ids))
 
 
-class _Generation(InferenceCall):
+class Generation(InferenceCall):
     """It is examined by a plain pass over the prompt and, once there are any, the new tokens."""
 
     def __init__(
@@ -60,6 +60,7 @@ class _Generation(InferenceCall):
         self._flag = _flag_of(self._sampler)
         self._rewind_sampler = call.bookmark(self._sampler.variables)
         self._has_failed = False
+        self._check: Callable[[Generation], None] | None = None
         self.batch = self._as_batch(inputs)
 
     def _as_batch(self, arrays: Mapping[str, Tensor]) -> Batch:
@@ -69,7 +70,25 @@ class _Generation(InferenceCall):
             return (dict(arrays),)
         return ({name: arrays[name] for name in taken if name in arrays},)
 
+    def check_afterwards(self, check: Callable[["Generation"], None]) -> None:
+        """Have the text of the next attempt checked, unless that attempt fails."""
+        self._check = check
+
     def attempt(self, float32: bool = False) -> Answer:
+        check = self._check
+        self._check = None
+        answer = self._generate(float32)
+        if check is None or not answer.is_finite:
+            return answer
+        self._examine_with(answer.value)
+        treatments = self.plan().treatments
+        check(self)
+        if self.plan().treatments == treatments:
+            return answer
+        self.rewind()
+        return self._generate(float32)
+
+    def _generate(self, float32: bool) -> Answer:
         with (
             self._functions.using(float32) as function,
             _caches.widened_where_treated(self._model),
@@ -82,12 +101,17 @@ class _Generation(InferenceCall):
             self._note_first_failure(outputs)
         return Answer(outputs, all(self.gather(is_finite)))
 
-    def _note_first_failure(self, outputs: Mapping[str, Tensor]) -> None:
+    def _note_first_failure(self, outputs: object) -> None:
         """The tokens up to the failure are the ones that caused it."""
         if not self._has_failed:
+            self._examine_with(outputs)
+        self._has_failed = True
+
+    def _examine_with(self, outputs: object) -> None:
+        """Put the new tokens in the batch. Outputs without names have no place in it."""
+        if isinstance(outputs, Mapping):
             generated = {name: array for name, array in outputs.items() if array is not None}
             self.batch = self._as_batch({**self._inputs, **generated})
-        self._has_failed = True
 
     def _sample(
         self,

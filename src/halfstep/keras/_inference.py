@@ -11,7 +11,7 @@ from halfstep.keras._answers import AnsweringFunction
 from halfstep.keras._backends import FitAdapter, replicas
 from halfstep.keras._compat import Method
 from halfstep.keras._extra_checks import ExtraChecks
-from halfstep.keras._generation import GenerateFunction
+from halfstep.keras._generation import GenerateFunction, Generation
 from halfstep.keras._scaler import KerasScaler
 from halfstep.step.calls import AnsweringCall, CallHealer
 from halfstep.step.healing import Healer
@@ -42,6 +42,13 @@ class LoopHealer(CallHealer):
         if self._extra_checks.is_batch_due(call.batch):
             self.check_next()
         return super().run(call)
+
+    def _check(self, call: AnsweringCall) -> None:
+        """A generation is checked once it has its new tokens. If it fails, the check stays due."""
+        if isinstance(call, Generation):
+            call.check_afterwards(super()._check)
+        else:
+            super()._check(call)
 
     def begin_loop(self, steps: int) -> None:
         """A loop begins, with a model that has been trained for so many steps."""
