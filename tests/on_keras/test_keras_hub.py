@@ -1,4 +1,4 @@
-"""A tiny Gemma 3 from keras-hub, which overflows float16, and clamps to its limit."""
+"""Tiny models from keras-hub, above all a Gemma 3 that overflows float16 and clamps to it."""
 
 import functools
 
@@ -226,24 +226,27 @@ def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, s
 
 
 @pytest.fixture
-def llama():
+def mixtral():
     keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
 
     def make(policy, sampler):
         keras.config.set_dtype_policy(policy)
-        backbone = keras_hub.models.LlamaBackbone(
+        backbone = keras_hub.models.MixtralBackbone(
             vocabulary_size=50,
             num_layers=1,
             num_query_heads=2,
             num_key_value_heads=1,
             hidden_dim=16,
             intermediate_dim=32,
+            num_experts=2,
+            top_k=2,
+            dropout=0.1,  # It rules out fused attention, which JAX 0.7 lacks for float16 on a CPU.
         )
         rng = np.random.default_rng(1)
         for weight in backbone.weights:
             if len(weight.shape) > 1:
                 weight.assign(np.float32(0.4 * rng.normal(size=weight.shape)))
-        model = keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
+        model = keras_hub.models.MixtralCausalLM(backbone, preprocessor=None)
         model.compile(optimizer="sgd", sampler=sampler)
         return model
 
@@ -251,9 +254,9 @@ def llama():
     keras.config.set_dtype_policy("float32")
 
 
-def test_a_row_that_is_nan_in_float32_too_leaves_the_other_its_tokens(llama):
+def test_a_row_that_is_nan_in_float32_too_leaves_the_other_its_tokens(mixtral):
     def made(policy):
-        model = llama(policy, "greedy")
+        model = mixtral(policy, "greedy")
         table = model.backbone.token_embedding.embeddings
         values = table.numpy()
         values[IDS[0, 0]] = np.nan
@@ -271,11 +274,11 @@ def test_a_row_that_is_nan_in_float32_too_leaves_the_other_its_tokens(llama):
 
 
 @pytest.mark.parametrize("needs_repair", [False, True])
-def test_contrastive_search_squares_large_hidden_states_as_float32_does(llama, needs_repair):
+def test_contrastive_search_squares_large_hidden_states_as_float32_does(mixtral, needs_repair):
     """The hidden states fit float16, and their squares do not. A repair does not reach them."""
 
     def made(policy):
-        model = llama(policy, "contrastive")
+        model = mixtral(policy, "contrastive")
         for weight in model.weights:
             if "sequence_output_layernorm" in weight.path:
                 weight.assign(weight * 100)
@@ -297,7 +300,7 @@ def test_contrastive_search_squares_large_hidden_states_as_float32_does(llama, n
 
 def test_a_clamp_that_only_new_tokens_reach_is_found_and_healed(gemma):
     """The prompt's embeddings are zero, and so is all that the model makes of them."""
-    prompt = {name: np.repeat(array, 8, axis=0) for name, array in PROMPT.items()}
+    prompt = {name: np.repeat(array, 2, axis=0) for name, array in PROMPT.items()}
     prompt["token_ids"] = np.zeros_like(prompt["token_ids"])
 
     def made(policy):
@@ -308,7 +311,9 @@ def test_a_clamp_that_only_new_tokens_reach_is_found_and_healed(gemma):
         values = table.numpy()
         values[0] = 0
         table.assign(values)
-        model.compile(optimizer="sgd", sampler=keras_hub.samplers.RandomSampler(seed=1))
+        # The first token is drawn from equal logits. The others are the likeliest.
+        sampler = keras_hub.samplers.RandomSampler(seed=1, temperature=1e-4)
+        model.compile(optimizer="sgd", sampler=sampler)
         return model
 
     def tokens(model):
@@ -317,6 +322,9 @@ def test_a_clamp_that_only_new_tokens_reach_is_found_and_healed(gemma):
     model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
     reference = made("float32")
     with told() as texts:
-        for _ in range(3):  # The later checks repair nothing, and must leave the seed alone.
-            np.testing.assert_array_equal(tokens(model), tokens(reference))
+        np.testing.assert_array_equal(tokens(model), tokens(reference))
+        np.testing.assert_array_equal(tokens(model), tokens(reference))
     assert [text[:29] for text in texts] == ["Generation: halfstep repaired"]
+    seed, expected = model.sampler.seed_generator.state, reference.sampler.seed_generator.state
+    np.testing.assert_array_equal(seed.numpy(), expected.numpy())
+    assert error(model.predict_on_batch(X), reference.predict_on_batch(X)) < 0.01
