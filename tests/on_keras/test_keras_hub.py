@@ -66,8 +66,8 @@ def with_lora(model):
     return compiled(model)
 
 
-def generated(model):
-    return np.asarray(model.generate(PROMPT, stop_token_ids=None)["token_ids"])
+def generated(model, prompt=PROMPT):
+    return np.asarray(model.generate(prompt, stop_token_ids=None)["token_ids"])
 
 
 def update(model):
@@ -213,13 +213,10 @@ def test_a_new_token_that_overflows_is_healed_and_sampled_as_in_float32(gemma, s
         model.compile(optimizer="sgd", sampler=seeded)
         return model
 
-    def tokens(model):
-        return np.asarray(model.generate(prompt, stop_token_ids=None)["token_ids"])
-
     model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
     reference = made("float32")
     with told() as texts:
-        np.testing.assert_array_equal(tokens(model), tokens(reference))
+        np.testing.assert_array_equal(generated(model, prompt), generated(reference, prompt))
     assert len(texts) == 1
     for seed, expected in zip(model.sampler.variables, reference.sampler.variables, strict=False):
         np.testing.assert_array_equal(seed.numpy(), expected.numpy())
@@ -316,14 +313,11 @@ def test_a_clamp_that_only_new_tokens_reach_is_found_and_healed(gemma):
         model.compile(optimizer="sgd", sampler=sampler)
         return model
 
-    def tokens(model):
-        return np.asarray(model.generate(prompt, stop_token_ids=None)["token_ids"])
-
     model = halfstep.keras.prepare(made("mixed_float16"), heal=True)
     reference = made("float32")
     with told() as texts:
-        np.testing.assert_array_equal(tokens(model), tokens(reference))
-        np.testing.assert_array_equal(tokens(model), tokens(reference))
+        np.testing.assert_array_equal(generated(model, prompt), generated(reference, prompt))
+        np.testing.assert_array_equal(generated(model, prompt), generated(reference, prompt))
     assert [text[:29] for text in texts] == ["Generation: halfstep repaired"]
     seed, expected = model.sampler.seed_generator.state, reference.sampler.seed_generator.state
     np.testing.assert_array_equal(seed.numpy(), expected.numpy())
