@@ -110,6 +110,7 @@ def _is_users_module(name: str | None) -> bool:
 def _is_users_file(file: str) -> bool:
     """A framework may be installed anywhere, so each is asked where it is."""
     homes = [contextlib.__file__]
-    for framework in filter(None, map(sys.modules.get, _FRAMEWORKS - {"contextlib"})):
-        homes.append(os.path.dirname(inspect.getfile(framework)) + os.sep)
+    for name in _FRAMEWORKS:
+        folders = getattr(sys.modules.get(name), "__path__", ())
+        homes += [folder + os.sep for folder in folders]
     return not file.startswith(tuple(homes))
