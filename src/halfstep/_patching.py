@@ -65,20 +65,17 @@ class Patch:
 
     @contextlib.contextmanager
     def _install(self) -> Iterator[None]:
-        stored = inspect.getattr_static(self._owner, self._name, None)
-        is_class_method = isinstance(stored, classmethod)
-        original = stored.__func__ if is_class_method else getattr(self._owner, self._name)
-        to_restore = stored if isinstance(stored, classmethod | staticmethod) else original
+        original = getattr(self._owner, self._name)
 
         def dispatch(*args: object, **kwargs: object) -> object:
             detour = self._detour.get()
             return detour(original, *args, **kwargs) if detour else original(*args, **kwargs)
 
-        setattr(self._owner, self._name, classmethod(dispatch) if is_class_method else dispatch)
+        setattr(self._owner, self._name, dispatch)
         try:
             yield
         finally:
-            setattr(self._owner, self._name, to_restore)
+            setattr(self._owner, self._name, original)
 
     @contextlib.contextmanager
     def through(self, detour: Callable[..., object]) -> Iterator[None]:
